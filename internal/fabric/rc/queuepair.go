@@ -1,0 +1,186 @@
+// Package rc runs set-up and the ring over a reliable-connection queue pair.
+//
+// Everything that does not depend on whether the queue pair is a device's or a
+// simulated one lives here, so tests on the simulator exercise the code that
+// runs on cards. This file is what a provider has to supply.
+package rc
+
+import (
+	"context"
+	"net/netip"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/reason"
+)
+
+// Provider makes queue pairs. Its errors carry a [reason.Error].
+type Provider interface {
+	// Resolve finds the device and route towards remote, without sending the
+	// peer a connection request. An invalid source leaves the choice to the
+	// routing table. A loopback remote means this host, by any usable device.
+	Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, o Options) (QueuePair, error)
+
+	// Listen opens a connection-manager listener. An unspecified IPv6 address
+	// covers IPv4 too unless v6Only is set.
+	Listen(local netip.AddrPort, v6Only bool, o Options) (Listener, error)
+}
+
+// Options are the operator's settings for a fabric.
+type Options struct {
+	Devices       []string      // the devices that may be used; empty allows all
+	TypeOfService uint8         // zero leaves the fabric's default
+	AckTimeout    time.Duration // before one retransmission; rounded down to what the device can do
+}
+
+// Listener receives connection requests that come from rdmanet. It rejects
+// other programs' requests, and those past a bounded backlog, by itself.
+type Listener interface {
+	// Accept waits for a request. It fails only when the listener is closed
+	// or lost with its device, never because of one peer.
+	Accept() (QueuePair, error)
+	// Close frees the port, rejects waiting requests and wakes Accept. Queue
+	// pairs that Accept has returned live on.
+	Close()
+}
+
+// QueuePair is one end of a connection, with a protection domain of its own.
+//
+// Its life is Create, then Register and PostReceives as needed, Establish, any
+// other calls, and Destroy, which may come at any point. The caller makes no
+// two posting calls at once, and none once Destroy has begun. Poll, Polling and
+// Waiting may come from any goroutine at any time after Create, even after Destroy.
+type QueuePair interface {
+	// Addrs returns both ends as the connection manager knows them. The two
+	// sides of a connection get the same two values, swapped.
+	Addrs() (local, remote netip.AddrPort)
+	// Device names the device.
+	Device() string
+
+	// Create makes the queues and reserves room for all their completions.
+	Create(depth Depth, h Handler) (Limits, error)
+	// Register pins mem, a page-aligned mapping outside the Go heap, until Destroy.
+	Register(mem []byte, access Access) (Keys, error)
+	// Establish sends the request or accepts it, and waits for the connection.
+	// A peer that has no listener there gives the code PlainPeer, one that
+	// called Reject the code it gave, and silence NoAnswer.
+	Establish(ctx context.Context) error
+	// Reject turns down a request from Accept. Destroy must still follow.
+	Reject(code reason.Code)
+
+	// PostSends posts the requests with one call to the device.
+	PostSends(sends []Send) error
+	// PostReceives posts count receives with one call to the device. They
+	// divide mem equally, in order. If mem is empty they have no buffers.
+	PostReceives(count int, mem []byte, key LocalKey) error
+
+	// Poll hands the completions that are ready to their handlers, those of
+	// other queue pairs included. It does not block, and may return at once
+	// if another goroutine is doing the same. The caller holds no lock that a
+	// handler takes.
+	Poll()
+	// Polling brackets a stretch of repeated calls to Poll, during which the
+	// provider can do without interrupts. The caller holds no lock that a
+	// handler takes.
+	Polling(on bool)
+	// Waiting brackets a stretch in which somebody depends on completions
+	// being handled without delay and does not call Poll. Stretches may
+	// overlap. Outside them the provider may take a millisecond. Waiting
+	// never calls a handler, and a handler may call it.
+	Waiting(on bool)
+
+	// Destroy stops the queue pair, hands the handler every completion that
+	// came before the stop, tells the peer, and frees all that the queue pair
+	// holds. It takes bounded time even when the device is gone. Afterwards
+	// the device touches no registered memory and the handler is not called.
+	// It is called once, and not from a handler.
+	Destroy()
+}
+
+// Handler hears from a queue pair. Its methods do not block, and may post.
+type Handler interface {
+	// Complete gets successful completions in the order of the completion
+	// queue, one call at a time. The slice is valid during the call only.
+	Complete(batch []Completion)
+	// Fail reports a failed completion, a disconnect, a fatal event or the
+	// removal of the device. It can come more than once, from any goroutine,
+	// and ahead of completions that preceded the failure.
+	Fail(err error)
+}
+
+// Depth is the number of requests that each queue holds.
+type Depth struct{ Send, Receive int }
+
+// Limits is what the device granted.
+type Limits struct {
+	Inline int // the largest payload that can be sent inline; may be zero
+	MTU    int // the payload of a full packet on this path
+}
+
+// Access says who may write to registered memory.
+type Access uint8
+
+// The kinds of access. Nothing is ever readable by the peer.
+const (
+	LocalAccess Access = iota // the local device reads and writes
+	RemoteWrite               // the peer writes too
+)
+
+// LocalKey names registered memory to the local device.
+type LocalKey uint32
+
+// RemoteKey names registered memory in a peer's requests.
+type RemoteKey uint32
+
+// RemoteAddr is an address in registered memory, as a peer's requests give it.
+type RemoteAddr uint64
+
+// Keys identify one registration.
+type Keys struct {
+	Local  LocalKey
+	Remote RemoteKey
+	Addr   RemoteAddr // of the first byte
+}
+
+// Op is a kind of request on the send queue.
+type Op uint8
+
+// The requests that set-up and the ring need.
+const (
+	OpSend           Op = iota // into the peer's next receive buffer
+	OpWrite                    // into the peer's memory, unannounced
+	OpWriteImmediate           // the same, and uses up a receive to announce it
+)
+
+// SendID comes back in the completion of a signalled send.
+type SendID uint16
+
+// Send is a request for the send queue.
+type Send struct {
+	Op        Op
+	Signal    bool
+	Inline    bool
+	ID        SendID
+	Data      []byte // in registered memory; may be empty
+	Key       LocalKey
+	Remote    RemoteAddr // writes only
+	RemoteKey RemoteKey  // writes only
+	Immediate uint32     // in host byte order
+}
+
+// Event is a kind of successful completion.
+type Event uint8
+
+// The completions.
+const (
+	Sent      Event = iota // a signalled send, and so all before it, reached the peer
+	Message                // the peer's OpSend filled the oldest receive
+	Immediate              // the peer's OpWriteImmediate used up the oldest receive
+)
+
+// Completion is a successful completion.
+type Completion struct {
+	Event     Event
+	ID        SendID // Sent only
+	Length    uint32 // Message only
+	Immediate uint32 // Immediate only, in host byte order
+}

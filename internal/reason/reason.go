@@ -1,0 +1,97 @@
+// Package reason says why a connection runs on nothing faster than TCP, and
+// what an operator can do about it.
+package reason
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Code is the stable name of one kind of reason. Codes reach logs, metrics and
+// programs, so none is ever renamed.
+type Code string
+
+// The codes. The remedies table says what each one means.
+const (
+	Disabled     Code = "disabled"
+	Unsupported  Code = "unsupported"
+	StaticBuild  Code = "static-build"
+	NoLibrary    Code = "no-library"
+	NoDevice     Code = "no-device"
+	DeviceDown   Code = "device-down"
+	IWARP        Code = "iwarp"
+	Permission   Code = "permission"
+	NoRoute      Code = "no-route"
+	NotAllowed   Code = "not-allowed"
+	Memlock      Code = "memlock"
+	PlainPeer    Code = "plain-peer"
+	NoAnswer     Code = "no-answer"
+	NotSeen      Code = "not-seen"
+	Untrusted    Code = "untrusted"
+	Version      Code = "version"
+	Busy         Code = "busy"
+	SocketOption Code = "socket-option"
+	SetupFailed  Code = "setup-failed"
+	PathFailed   Code = "path-failed"
+	Drained      Code = "drained"
+	Unmanaged    Code = "unmanaged"
+)
+
+var remedies = map[Code]string{
+	Disabled:     "add the transport to RDMANET_TRANSPORTS and Config.Transports",
+	Unsupported:  "shared memory needs Linux, and RDMA needs Linux on amd64 or arm64",
+	StaticBuild:  "build with CGO_ENABLED=1 or with -tags rdmanet_dlopen",
+	NoLibrary:    "install libibverbs, librdmacm and the providers (Debian: apt install ibverbs-providers librdmacm1)",
+	NoDevice:     "check `rdma link`, install the card's provider (Debian: ibverbs-providers), and give a container /dev/infiniband",
+	DeviceDown:   "check the port with `rdma link` and `ibv_devinfo`",
+	IWARP:        "streams need InfiniBand or RoCE: switch the card to RoCE if it has both",
+	Permission:   "let this user open /dev/infiniband/*, and start the process as that user instead of calling setuid",
+	NoRoute:      "dial an address on the RDMA network, or map it to one with RDMANET_ADDRESS_MAP",
+	NotAllowed:   "list the destination in RDMANET_DESTINATIONS and the device in RDMANET_DEVICES",
+	Memlock:      "raise `ulimit -l` (Docker: --ulimit memlock=-1, systemd: LimitMEMLOCK=infinity) and RDMANET_PINNED_MEMORY",
+	PlainPeer:    "use rdmanet on both sides; if the peer does, ask its end of the connection for the reason",
+	NoAnswer:     "check that the peer has an RDMA device and that RoCE (UDP port 4791) passes, or raise RDMANET_SETUP_TIMEOUT",
+	NotSeen:      "dial the server's own address, without NAT or a proxy in between",
+	Untrusted:    "find the process that holds the door (`ss -xlp`), or give both sides the same RDMANET_ADDRESS_MAP",
+	Version:      "upgrade the side that runs the older rdmanet",
+	Busy:         "dial less at once, accept sooner, or raise the limit that is named",
+	SocketOption: "leave the option out to get a faster transport",
+	SetupFailed:  "if it persists, test the path with `rping` and compare the MTU of both hosts and the switches",
+	PathFailed:   "check the fabric; new connections use it again once it works",
+	Drained:      "call rdmanet.Resume",
+	Unmanaged:    "make the connection with rdmanet.Dial or rdmanet.Listen",
+}
+
+// Remedy says what an operator can do about reasons with this code.
+func (c Code) Remedy() string { return remedies[c] }
+
+// Error is a reason: a code, and the particulars of this case.
+type Error struct {
+	Code  Code
+	Cause error
+}
+
+// New returns a reason with the given code and cause.
+func New(code Code, cause string) *Error {
+	return &Error{Code: code, Cause: errors.New(cause)}
+}
+
+// Wrap returns a reason with the given code whose cause is err, met while doing
+// what the first words say.
+func Wrap(code Code, doing string, err error) *Error {
+	return &Error{Code: code, Cause: fmt.Errorf("%s: %w", doing, err)}
+}
+
+// Of returns the reason in err's chain. Any other error is a failed set-up.
+func Of(err error) *Error {
+	if r, ok := errors.AsType[*Error](err); ok {
+		return r
+	}
+	return &Error{Code: SetupFailed, Cause: err}
+}
+
+func (e *Error) Error() string {
+	return fmt.Sprintf("%s: %v; %s", e.Code, e.Cause, e.Code.Remedy())
+}
+
+func (e *Error) Unwrap() error { return e.Cause }

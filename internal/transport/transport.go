@@ -1,0 +1,46 @@
+// Package transport names the three ways that a connection's bytes can travel.
+package transport
+
+// Kind is one way for bytes to travel. The zero value is TCP.
+type Kind uint8
+
+// The transports. Package rdmanet exports these values, so they never change.
+const (
+	TCP Kind = iota
+	SharedMemory
+	RDMA
+
+	// Count is the number of transports, for arrays indexed by Kind.
+	Count = 3
+)
+
+// String returns "tcp", "shm" or "rdma".
+func (k Kind) String() string {
+	switch k {
+	case TCP:
+		return "tcp"
+	case SharedMemory:
+		return "shm"
+	case RDMA:
+		return "rdma"
+	}
+	return "unknown"
+}
+
+// Set is a set of transports.
+type Set uint8
+
+// All holds every transport.
+const All Set = 1<<Count - 1
+
+// SetOf returns the set that holds the given transports.
+func SetOf(kinds ...Kind) Set {
+	var s Set
+	for _, k := range kinds {
+		s |= 1 << k
+	}
+	return s
+}
+
+// Has reports whether k is in the set.
+func (s Set) Has(k Kind) bool { return s&(1<<k) != 0 }
