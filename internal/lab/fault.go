@@ -1,0 +1,106 @@
+package lab
+
+import (
+	"fmt"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/go-rdma/rdma/internal/lab/site"
+)
+
+// roceV2Port is the UDP port of all RoCE version 2 traffic.
+const roceV2Port = 4791
+
+// filters numbers the nftables tables, so that cuts can overlap.
+var filters atomic.Uint32
+
+// CutRoCE drops the RoCE packets that reach the guest. TCP goes on.
+func (h Host) CutRoCE(t testing.TB) (undo func()) {
+	t.Helper()
+	return h.filter(t, fmt.Sprintf("udp dport %d drop", roceV2Port))
+}
+
+// CutAll makes the guest silent on both networks: no packet gets in or out,
+// and no sender is told so.
+func (h Host) CutAll(t testing.TB) (undo func()) {
+	t.Helper()
+	// Outgoing packets are dropped on arrival, since a local drop is reported
+	// to the sender. Neighbour discovery goes on for the same reason.
+	const rules = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept; drop"
+	in := h.filter(t, rules)
+	out := guestHost(h.guest.Peer()).filter(t, rules)
+	return func() {
+		in()
+		out()
+	}
+}
+
+// Lossy drops a share of the packets, RoCE and TCP alike, that the guest sends
+// on the RDMA network.
+func (h Host) Lossy(t testing.TB, percent float64) (undo func()) {
+	t.Helper()
+	return h.change(t,
+		fmt.Sprintf("tc qdisc add dev %s root netem loss %f%%", site.RDMAInterface, percent),
+		fmt.Sprintf("tc qdisc del dev %s root", site.RDMAInterface))
+}
+
+// RemoveDevice deletes the guest's RDMA device.
+func (h Host) RemoveDevice(t testing.TB) (addBack func()) {
+	t.Helper()
+	return h.change(t,
+		"rdma link delete "+site.Device,
+		fmt.Sprintf("rdma link add %s type rxe netdev %s", site.Device, site.RDMAInterface))
+}
+
+// SetMTU sets the MTU of the interface under the guest's RDMA device, whose
+// own MTU follows.
+func (h Host) SetMTU(t testing.TB, mtu int) (undo func()) {
+	t.Helper()
+	// An MTU below 1280 takes the IPv6 address away.
+	return h.change(t,
+		fmt.Sprintf("ip link set %s mtu %d", site.RDMAInterface, mtu),
+		fmt.Sprintf("ip link set %[1]s mtu %[2]d; ip address replace %[3]s dev %[1]s",
+			site.RDMAInterface, site.MTU, h.guest.Prefix6()))
+}
+
+// AddAddress gives the guest one more address on its RDMA device.
+func (h Host) AddAddress(t testing.TB, prefix netip.Prefix) (undo func()) {
+	t.Helper()
+	return h.change(t,
+		fmt.Sprintf("ip address add %s dev %s", prefix, site.RDMAInterface),
+		fmt.Sprintf("ip address del %s dev %s", prefix, site.RDMAInterface))
+}
+
+// filter applies nftables rules to the packets that arrive by cable.
+func (h Host) filter(t testing.TB, rules string) (undo func()) {
+	t.Helper()
+	table := fmt.Sprintf("table inet rdmalab%d", filters.Add(1))
+	return h.change(t,
+		fmt.Sprintf("nft '%s { chain cut { type filter hook input priority 0; iifname lo accept; %s; }; }'", table, rules),
+		"nft delete "+table)
+}
+
+// change runs apply. It runs revert once: when undo is called, or at cleanup.
+func (h Host) change(t testing.TB, apply, revert string) (undo func()) {
+	t.Helper()
+	h.requireGuest(t)
+	h.Run(t, apply)
+	return undoOnce(t, func() { h.Run(t, revert) })
+}
+
+// requireGuest keeps faults away from real machines.
+func (h Host) requireGuest(t testing.TB) {
+	t.Helper()
+	if h.guest == 0 {
+		t.Fatal("faults are for the hosts that lab.Guests returns")
+	}
+}
+
+func undoOnce(t testing.TB, revert func()) func() {
+	var once sync.Once
+	undo := func() { once.Do(revert) }
+	t.Cleanup(undo)
+	return undo
+}

@@ -1,0 +1,5 @@
+//go:build !linux
+
+package leak
+
+func takeInventory() (inventory, error) { return inventory{}, nil }
