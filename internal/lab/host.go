@@ -1,7 +1,6 @@
 package lab
 
 import (
-	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -152,7 +151,7 @@ func (h Host) start(t testing.TB, name string, o Options, argv []string) *Proces
 	})
 }
 
-func (h Host) dialAgent(t testing.TB) io.ReadWriteCloser {
+func (h Host) dialAgent(t testing.TB) net.Conn {
 	t.Helper()
 	if h.guest == 0 || h.guest == site.Current() {
 		return agent.Local()

@@ -2,7 +2,7 @@ package lab
 
 import (
 	"bytes"
-	"io"
+	"net"
 	"os"
 	"strings"
 	"sync"
@@ -28,7 +28,7 @@ type Process struct {
 	stdout, stderr *transcript
 }
 
-func startProcess(t testing.TB, stream io.ReadWriteCloser, name string, timeout time.Duration, c agent.Command) *Process {
+func startProcess(t testing.TB, stream net.Conn, name string, timeout time.Duration, c agent.Command) *Process {
 	t.Helper()
 	p := &Process{name: name, timeout: timeout, stdout: newTranscript(), stderr: newTranscript()}
 	var err error

@@ -2,13 +2,15 @@ package agent
 
 import (
 	"io"
+	"net"
 	"sync"
 	"syscall"
+	"time"
 )
 
 // Process is a process that an agent runs.
 type Process struct {
-	stream io.Closer
+	stream net.Conn
 	c      *channel
 
 	started chan struct{} // closed once pid is set
@@ -23,7 +25,7 @@ type Process struct {
 
 // Start has the agent on stream run a command, and takes ownership of stream.
 // One goroutine writes both stdout and stderr.
-func Start(stream io.ReadWriteCloser, command Command, stdout, stderr io.Writer) (*Process, error) {
+func Start(stream net.Conn, command Command, stdout, stderr io.Writer) (*Process, error) {
 	p := &Process{
 		stream:    stream,
 		c:         newChannel(stream),
@@ -113,6 +115,7 @@ func (p *Process) Wait() error {
 
 // Abandon gives up the process. Its agent kills it.
 func (p *Process) Abandon() {
-	_ = p.stream.Close()
+	// Closing a multiplexed stream does not wake its reader; a deadline does.
+	_ = p.stream.SetDeadline(time.Now())
 	<-p.done
 }

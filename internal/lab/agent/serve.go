@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
-	"sync"
 	"syscall"
 	"time"
 )
@@ -17,27 +16,14 @@ import (
 const inputQueue = 1024
 
 // Local returns a stream to an agent inside this process.
-func Local() io.ReadWriteCloser {
+func Local() net.Conn {
 	near, far := net.Pipe()
-	s := &localStream{Conn: near}
-	s.served.Go(func() { Serve(far) })
-	return s
-}
-
-type localStream struct {
-	net.Conn
-	served sync.WaitGroup
-}
-
-func (s *localStream) Close() error {
-	defer s.served.Wait()
-	return s.Conn.Close()
+	go Serve(far)
+	return near
 }
 
 // Serve runs the process that [Start] asks for on stream, and closes stream.
 func Serve(stream io.ReadWriteCloser) {
-	var helpers sync.WaitGroup
-	defer helpers.Wait()
 	defer stream.Close()
 
 	c := newChannel(stream)
@@ -59,8 +45,8 @@ func Serve(stream io.ReadWriteCloser) {
 	_ = c.send(message{Kind: kindStarted, Pid: p.cmd.Process.Pid})
 
 	input := make(chan message, inputQueue)
-	helpers.Go(func() { p.feed(input) })
-	helpers.Go(func() { p.obey(c, input) })
+	go p.feed(input)
+	go p.obey(c, input)
 
 	var exit *exec.ExitError
 	switch err := p.wait(); {
