@@ -91,7 +91,10 @@ func ragged(r *rand.Rand, limit int) int {
 	return min(limit, 1+r.IntN(1<<r.IntN(maxPieceBits+1)))
 }
 
-// fill sets b to the payload's bytes from offset on.
+// fill sets b to the payload's bytes from offset on. Under the race detector
+// this loop would take most of a bulk test's time.
+//
+//go:norace
 func (p Payload) fill(b []byte, offset int) {
 	var edge [8]byte
 	index := mix(p.Seed) + uint64(offset/8)

@@ -1,0 +1,15 @@
+package integration
+
+import (
+	"testing"
+
+	"github.com/go-rdma/rdma/internal/lab"
+)
+
+func TestMain(m *testing.M) {
+	lab.Main(m, map[string]lab.Role{
+		"serve": serveRole,
+		"probe": probeRole,
+		"send":  sendRole,
+	})
+}
