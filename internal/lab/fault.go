@@ -46,14 +46,6 @@ func (h Host) Lossy(t testing.TB, percent float64) (undo func()) {
 		fmt.Sprintf("tc qdisc del dev %s root", site.RDMAInterface))
 }
 
-// RemoveDevice deletes the guest's RDMA device.
-func (h Host) RemoveDevice(t testing.TB) (addBack func()) {
-	t.Helper()
-	return h.change(t,
-		"rdma link delete "+site.Device,
-		fmt.Sprintf("rdma link add %s type rxe netdev %s", site.Device, site.RDMAInterface))
-}
-
 // SetMTU sets the MTU of the interface under the guest's RDMA device, whose
 // own MTU follows.
 func (h Host) SetMTU(t testing.TB, mtu int) (undo func()) {
@@ -87,7 +79,10 @@ func (h Host) change(t testing.TB, apply, revert string) (undo func()) {
 	t.Helper()
 	h.requireGuest(t)
 	h.Run(t, apply)
-	return undoOnce(t, func() { h.Run(t, revert) })
+	var once sync.Once
+	undo = func() { once.Do(func() { h.Run(t, revert) }) }
+	t.Cleanup(undo)
+	return undo
 }
 
 // requireGuest keeps faults away from real machines.
@@ -96,11 +91,4 @@ func (h Host) requireGuest(t testing.TB) {
 	if h.guest == 0 {
 		t.Fatal("faults are for the hosts that lab.Guests returns")
 	}
-}
-
-func undoOnce(t testing.TB, revert func()) func() {
-	var once sync.Once
-	undo := func() { once.Do(revert) }
-	t.Cleanup(undo)
-	return undo
 }

@@ -142,13 +142,16 @@ func (h Host) start(t testing.TB, name string, o Options, argv []string) *Proces
 	}
 	// The race detector's pause at exit would hide what a prompt exit loses.
 	race := strings.TrimSpace("GORACE=atexit_sleep_ms=0 " + os.Getenv("GORACE"))
-	return startProcess(t, h.dialAgent(t), name+" on "+h.addr.String(), o.Timeout, agent.Command{
+	p := startProcess(t, h.dialAgent(t), name+" on "+h.addr.String(), o.Timeout, agent.Command{
 		Argv:    slices.Concat(argv, o.Args),
 		Env:     append([]string{race}, o.Env...),
 		Dir:     dir,
 		User:    o.User,
 		Memlock: o.Memlock,
 	})
+	running.Store(p, h.guest)
+	t.Cleanup(func() { running.Delete(p) })
+	return p
 }
 
 func (h Host) dialAgent(t testing.TB) net.Conn {

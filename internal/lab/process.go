@@ -62,6 +62,15 @@ func (p *Process) ended(limit time.Duration) bool {
 	}
 }
 
+func (p *Process) hasEnded() bool {
+	select {
+	case <-p.remote.Done():
+		return true
+	default:
+		return false
+	}
+}
+
 // Line returns the next line of standard output, without its newline. It fails
 // the test if the process ends or the time limit passes first.
 func (p *Process) Line(t testing.TB) string {

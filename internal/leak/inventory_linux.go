@@ -1,8 +1,8 @@
 package leak
 
 import (
-	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -24,13 +24,19 @@ func takeInventory() (inventory, error) {
 	if err != nil {
 		return nil, err
 	}
-	maps, err := os.ReadFile("/proc/self/maps")
+	smaps, err := os.ReadFile("/proc/self/smaps")
+	if err != nil {
+		return nil, err
+	}
+	status, err := os.ReadFile("/proc/self/status")
 	if err != nil {
 		return nil, err
 	}
 	held := inventory{}
 	held.addDescriptors(targets)
-	return held, held.addMappings(string(maps))
+	held.addMappings(string(smaps))
+	held.addPinned(string(status))
+	return held, nil
 }
 
 func descriptorTargets() ([]string, error) {
@@ -53,11 +59,9 @@ func descriptorTargets() ([]string, error) {
 func (held inventory) addDescriptors(targets []string) {
 	devices := map[string]bool{}
 	for _, target := range targets {
-		if strings.HasPrefix(target, uverbsDevice) {
-			if !devices[target] {
-				devices[target] = true
-				continue
-			}
+		if strings.HasPrefix(target, uverbsDevice) && !devices[target] {
+			devices[target] = true
+			continue
 		}
 		held["descriptor of "+target]++
 	}
@@ -65,25 +69,31 @@ func (held inventory) addDescriptors(targets []string) {
 	held[events] = max(0, held[events]-len(devices))
 }
 
-// addMappings counts bytes, since the kernel splits and merges mappings.
-func (held inventory) addMappings(maps string) error {
-	for line := range strings.Lines(maps) {
-		// start-end permissions offset device inode name
-		fields := strings.Fields(line)
-		if len(fields) < 6 || !isLibraryMapping(fields[5]) {
-			continue
+// addMappings counts sizes, since the kernel splits and merges mappings.
+func (held inventory) addMappings(smaps string) {
+	var name string
+	var size int
+	for line := range strings.Lines(smaps) {
+		switch fields := strings.Fields(line); {
+		case len(fields) < 2:
+		case !strings.HasSuffix(fields[0], ":"): // range, permissions, offset, device, inode, name
+			name = strings.Join(fields[min(5, len(fields)):], " ")
+		case fields[0] == "Size:":
+			size, _ = strconv.Atoi(fields[1])
+		case fields[0] != "VmFlags:":
+		case strings.HasPrefix(name, "/memfd:"), strings.HasPrefix(name, uverbsDevice), strings.HasPrefix(name, "/dev/zero"):
+			held["KiB mapped from "+name] += size
+		case name == "" && slices.Contains(fields, "dc"):
+			held["KiB of anonymous memory marked MADV_DONTFORK"] += size
 		}
-		var start, end uint64
-		if _, err := fmt.Sscanf(fields[0], "%x-%x", &start, &end); err != nil {
-			return fmt.Errorf("mapping %s: %w", strconv.Quote(line), err)
-		}
-		held["KiB mapped from "+fields[5]] += int((end - start) >> 10)
 	}
-	return nil
 }
 
-func isLibraryMapping(name string) bool {
-	return name == "/dev/zero" || // shared anonymous memory
-		strings.HasPrefix(name, "/memfd:") ||
-		strings.HasPrefix(name, uverbsDevice)
+// addPinned counts the memory that is registered with a device.
+func (held inventory) addPinned(status string) {
+	for line := range strings.Lines(status) {
+		if fields := strings.Fields(line); len(fields) > 1 && fields[0] == "VmPin:" {
+			held["KiB pinned"], _ = strconv.Atoi(fields[1])
+		}
+	}
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -21,9 +22,10 @@ import (
 // that was added since to go, and fails the test with what is left. Call it
 // first, so that its cleanup runs last, and not in parallel tests.
 //
-// It sees goroutines everywhere. On Linux it also sees descriptors, and
-// mappings of a memfd, of an RDMA device, or of shared anonymous memory.
-// Private anonymous mappings cannot be told from the Go and C heaps.
+// It sees goroutines everywhere. On Linux it also sees descriptors, memory
+// registered with a device, and mappings of a memfd, of an RDMA device, or of
+// shared anonymous memory. It can tell a private anonymous mapping from the Go
+// and C heaps only if it is marked MADV_DONTFORK.
 func Check(t testing.TB) {
 	t.Helper()
 	patience := 5 * time.Second
@@ -70,13 +72,20 @@ func (b baseline) surplus() error {
 		return err
 	}
 	var lines []string
+	onlyPipes := true
 	for _, what := range slices.Sorted(maps.Keys(now)) {
 		if extra := now[what] - b.held[what]; extra > 0 {
 			lines = append(lines, fmt.Sprintf("%s: %d more than before", what, extra))
+			onlyPipes = onlyPipes && strings.HasPrefix(what, "descriptor of pipe:")
 		}
 	}
 	if lines == nil {
 		return nil
+	}
+	if onlyPipes {
+		// The standard library pools the pipes it splices through until they
+		// are collected. Collecting at other times would hide unclosed files.
+		runtime.GC()
 	}
 	return errors.New(strings.Join(lines, "\n"))
 }

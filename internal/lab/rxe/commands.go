@@ -29,7 +29,7 @@ func runCommands(ctx context.Context, o options, files string) error {
 	ended := make(chan error, len(o.args))
 	for i, command := range o.args {
 		last := i == len(o.args)-1
-		var stdout, stderr io.Writer = os.Stdout, os.Stderr
+		var stdout, stderr io.Writer = o.stdout, os.Stderr
 		if !last {
 			stderr = &lineWriter{line: func(s string) { fmt.Fprintf(os.Stderr, "[%d] %s", i+1, s) }}
 			stdout = stderr

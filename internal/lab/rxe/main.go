@@ -14,6 +14,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"runtime"
@@ -31,6 +32,7 @@ type options struct {
 	hosts, cpus   int
 	timeout       time.Duration
 	args          []string // packages, or commands with exec
+	stdout        io.Writer
 }
 
 func main() {
@@ -38,7 +40,7 @@ func main() {
 	if len(os.Args) == 2 && os.Args[1] == agentArg {
 		err = runAgent()
 	} else {
-		err = run(os.Args[1:])
+		err = run(os.Args[1:], os.Stdout)
 	}
 	if err == nil || errors.Is(err, flag.ErrHelp) {
 		return
@@ -50,11 +52,12 @@ func main() {
 	os.Exit(1)
 }
 
-func run(args []string) error {
+func run(args []string, stdout io.Writer) error {
 	o, err := parseOptions(args)
 	if err != nil {
 		return err
 	}
+	o.stdout = stdout
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 	defer stop()
 

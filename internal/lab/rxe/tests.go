@@ -36,7 +36,7 @@ func runTests(ctx context.Context, o options, files string) error {
 	}
 	for _, s := range suites {
 		if err := s.build(ctx, o, files); err != nil {
-			fmt.Printf("FAIL\t%s [build failed]\n", s.importPath)
+			fmt.Fprintf(o.stdout, "FAIL\t%s [build failed]\n", s.importPath)
 			return err
 		}
 	}
@@ -69,21 +69,21 @@ func (t target) runAll(ctx context.Context, o options, suites []*suite) error {
 	var total tally
 	for _, s := range suites {
 		began := time.Now()
-		r := newReport(os.Stdout, o.verbose, t.twoGuests)
+		r := newReport(o.stdout, o.verbose, t.twoGuests)
 		err := r.finish(s.tests, t.run(ctx, o, s, r))
 		total.add(r.tally)
 		verdict := "ok  "
 		if err != nil {
-			fmt.Println(err)
+			fmt.Fprintln(o.stdout, err)
 			verdict = "FAIL"
 			failed = append(failed, s.importPath)
 		}
-		fmt.Printf("%s\t%s\t%.3fs\n", verdict, s.importPath, time.Since(began).Seconds())
+		fmt.Fprintf(o.stdout, "%s\t%s\t%.3fs\n", verdict, s.importPath, time.Since(began).Seconds())
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 	}
-	fmt.Printf("rdma: %d passed, %d failed, %d skipped\n", total.passed, total.failed, total.skipped)
+	fmt.Fprintf(o.stdout, "rdma: %d passed, %d failed, %d skipped\n", total.passed, total.failed, total.skipped)
 	switch {
 	case len(failed) > 0:
 		return errors.New("failed: " + strings.Join(failed, " "))

@@ -1,0 +1,44 @@
+# See docs/testing.md.
+
+MODULES := . $(patsubst %/go.mod,./%,$(wildcard bench/go.mod))
+PLATFORMS := linux/amd64 linux/arm64 linux/386 darwin/arm64 windows/amd64
+
+# The race detector needs cgo, which Go turns off when it finds no C compiler.
+RACE := $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
+
+# $(call each,COMMAND) runs COMMAND in every module.
+each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
+
+.PHONY: test test-plain test-rdma check vet lint cross abi
+.NOTPARALLEL:
+
+test: test-plain test-rdma
+
+test-plain:
+	$(call each,go test $(RACE) ./...)
+
+test-rdma:
+	go run ./internal/lab/rxe $(RXEFLAGS) $(addsuffix /...,$(MODULES))
+
+# Everything but the tests.
+check: vet lint cross abi
+
+vet:
+	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt -w" $$unformatted; exit 1; }
+	$(call each,go vet ./... && go build ./... && go mod tidy -diff)
+
+lint:
+	scripts/install-linter.sh bin
+	$(call each,"$(CURDIR)/bin/golangci-lint" run --config "$(CURDIR)/.golangci.yml" ./...)
+
+cross:
+	set -e; for platform in $(PLATFORMS); do \
+		echo $$platform; \
+		export CGO_ENABLED=0 GOOS=$${platform%/*} GOARCH=$${platform#*/}; \
+		go build ./...; go vet ./...; \
+		if [ $$GOOS = linux ]; then go vet -tags rdmanet_dlopen ./...; fi; \
+	done
+
+abi:
+	scripts/install-packages.sh libibverbs-dev librdmacm-dev gcc libc6-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	verbs/mkabi.sh --check
