@@ -33,6 +33,18 @@ type guest struct {
 // plugs are one guest's ends of the two cables.
 type plugs struct{ rdma, plain *os.File }
 
+func (p plugs) close() { _, _ = p.rdma.Close(), p.plain.Close() }
+
+// drain stands in for a missing guest, so that the other's send queues move.
+func (p plugs) drain() {
+	for _, end := range []*os.File{p.rdma, p.plain} {
+		go func() {
+			defer end.Close()
+			_, _ = io.Copy(io.Discard, end)
+		}()
+	}
+}
+
 // socketPair makes a channel that has no name, so nothing else can reach it.
 func socketPair() (a, b *os.File, err error) {
 	fds, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
@@ -42,8 +54,7 @@ func socketPair() (a, b *os.File, err error) {
 	return os.NewFile(uintptr(fds[0]), "cable"), os.NewFile(uintptr(fds[1]), "cable"), nil
 }
 
-// startGuest starts QEMU. Without cables, the interfaces lead nowhere.
-func startGuest(number site.Guest, cpus int, image, files string, cables *plugs) (*guest, error) {
+func startGuest(number site.Guest, cpus int, image, files string, cables plugs) (*guest, error) {
 	near, far, err := socketPair()
 	if err != nil {
 		return nil, err
@@ -58,12 +69,6 @@ func startGuest(number site.Guest, cpus int, image, files string, cables *plugs)
 	}
 	defer log.Close()
 
-	inherited := []*os.File{far}
-	rdma, plain := "hubport,hubid=0", "hubport,hubid=1"
-	if cables != nil {
-		inherited = append(inherited, cables.rdma, cables.plain)
-		rdma, plain = "socket,fd=4", "socket,fd=5"
-	}
 	const share = "local,security_model=none,readonly=on,multidevs=remap"
 	g.qemu = exec.Command("qemu-system-x86_64",
 		"-accel", "tcg,thread=multi", "-cpu", "max,la57=off", "-smp", strconv.Itoa(cpus), "-m", "3G",
@@ -73,10 +78,10 @@ func startGuest(number site.Guest, cpus int, image, files string, cables *plugs)
 		"-virtfs", share+",mount_tag=host,path=/",
 		"-virtfs", share+",mount_tag=files,path="+strings.ReplaceAll(files, ",", ",,"),
 		"-chardev", "socket,id=control,fd=3", "-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=control,nr=1",
-		"-netdev", rdma+",id=rdma", "-device", fmt.Sprintf("virtio-net-pci,netdev=rdma,romfile=,mac=02:00:00:00:00:%02x", number),
-		"-netdev", plain+",id=plain", "-device", fmt.Sprintf("virtio-net-pci,netdev=plain,romfile=,mac=02:00:00:00:01:%02x", number),
+		"-netdev", "socket,fd=4,id=rdma", "-device", fmt.Sprintf("virtio-net-pci,netdev=rdma,romfile=,mac=02:00:00:00:00:%02x", number),
+		"-netdev", "socket,fd=5,id=plain", "-device", fmt.Sprintf("virtio-net-pci,netdev=plain,romfile=,mac=02:00:00:00:01:%02x", number),
 	)
-	g.qemu.ExtraFiles = inherited
+	g.qemu.ExtraFiles = []*os.File{far, cables.rdma, cables.plain} // 3, 4 and 5
 	g.qemu.Stdout, g.qemu.Stderr = log, log
 	// Its own group keeps a terminal's interrupt from QEMU, so that stuck tests
 	// can still be asked for their stacks. No goroutine here ends a thread.

@@ -67,19 +67,21 @@ func (l *lab) writeStartFiles(hosts int) error {
 }
 
 func (l *lab) boot(ctx context.Context, o options, image string) error {
-	cables := []*plugs{nil}
-	if o.hosts == 2 {
-		var a, b plugs
-		var err1, err2 error
-		a.rdma, b.rdma, err1 = socketPair()
-		a.plain, b.plain, err2 = socketPair()
-		defer func() { _, _, _, _ = a.rdma.Close(), b.rdma.Close(), a.plain.Close(), b.plain.Close() }()
-		if err := errors.Join(err1, err2); err != nil {
-			return err
-		}
-		cables = []*plugs{&a, &b}
+	var a, b plugs
+	var err1, err2 error
+	a.rdma, b.rdma, err1 = socketPair()
+	a.plain, b.plain, err2 = socketPair()
+	defer a.close()
+	if err := errors.Join(err1, err2); err != nil {
+		b.close()
+		return err
 	}
-	for i, ends := range cables {
+	if o.hosts == 1 {
+		b.drain()
+	} else {
+		defer b.close()
+	}
+	for i, ends := range []plugs{a, b}[:o.hosts] {
 		g, err := startGuest(site.Guest(i+1), o.cpus, image, l.files, ends)
 		if err != nil {
 			return err
