@@ -1,0 +1,191 @@
+package settings
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/go-rdma/rdma/internal/transport"
+)
+
+// variables maps each variable to the code that stores its value, which is
+// trimmed and not empty.
+var variables = []struct {
+	name string
+	set  func(s *Settings, value string) error
+}{
+	{"RDMANET_TRANSPORTS", func(s *Settings, v string) (err error) { s.Transports, err = parseTransports(v); return }},
+	{"RDMANET_RING_SIZE", func(s *Settings, v string) (err error) { s.RingSize, err = parseRingSize(v); return }},
+	{"RDMANET_SETUP_TIMEOUT", func(s *Settings, v string) (err error) { s.SetupTimeout, err = parseDuration(v); return }},
+	{"RDMANET_SPIN", func(s *Settings, v string) (err error) { s.Spin, err = parseSpin(v); return }},
+	{"RDMANET_STALL_TIMEOUT", func(s *Settings, v string) (err error) { s.StallTimeout, err = parseDuration(v); return }},
+	{"RDMANET_ACK_TIMEOUT", func(s *Settings, v string) (err error) { s.AckTimeout, err = parseDuration(v); return }},
+	{"RDMANET_TYPE_OF_SERVICE", func(s *Settings, v string) (err error) { s.TypeOfService, err = parseByte(v); return }},
+	{"RDMANET_DEVICES", func(s *Settings, v string) error { s.Devices = fields(v); return nil }},
+	{"RDMANET_DESTINATIONS", func(s *Settings, v string) (err error) { s.Destinations, err = parsePrefixes(v); return }},
+	{"RDMANET_ADDRESS_MAP", func(s *Settings, v string) (err error) { s.MapAddress, err = parseAddressMap(v); return }},
+	{"RDMANET_PINNED_MEMORY", func(s *Settings, v string) (err error) { s.PinnedMemory, err = parseSize(v); return }},
+}
+
+// FromEnv returns the defaults as changed by the variables that getenv reports.
+// An empty variable counts as unset.
+func FromEnv(getenv func(string) string) (*Settings, error) {
+	s := Default()
+	for _, v := range variables {
+		raw := getenv(v.name)
+		if raw == "" {
+			continue
+		}
+		// Env files hand quotes and carriage returns through.
+		if value := strings.Trim(raw, " \t\r\n\u00a0\"',"); value != "" {
+			if err := v.set(&s, value); err != nil {
+				return nil, fmt.Errorf("%s=%q: %w", v.name, raw, err)
+			}
+		}
+	}
+	return &s, nil
+}
+
+// fields splits a list at commas, semicolons and spaces.
+func fields(list string) []string {
+	return strings.FieldsFunc(list, func(r rune) bool { return r == ',' || r == ';' || unicode.IsSpace(r) })
+}
+
+func squeeze(text string) string { return strings.ToLower(strings.Join(strings.Fields(text), "")) }
+
+func parseTransports(list string) (transport.Set, error) {
+	var set transport.Set
+	for _, name := range fields(list) {
+		kind := transport.TCP
+		for kind < transport.Count && !strings.EqualFold(name, kind.String()) {
+			kind++
+		}
+		if kind == transport.Count {
+			return 0, fmt.Errorf("%q is not a transport; want a comma list of shm, rdma and tcp", name)
+		}
+		set |= transport.SetOf(kind)
+	}
+	if set == 0 {
+		return 0, errors.New("want a comma list of shm, rdma and tcp")
+	}
+	return set, nil
+}
+
+func parseRingSize(text string) (Size, error) {
+	size, err := parseSize(text)
+	if err != nil {
+		return 0, err
+	}
+	return RoundRingSize(size)
+}
+
+// RoundRingSize checks a ring size and rounds it up to a power of two.
+func RoundRingSize(size Size) (Size, error) {
+	if size < MinRingSize || size > MaxRingSize {
+		return 0, fmt.Errorf("want a size from %v to %v", MinRingSize, MaxRingSize)
+	}
+	rounded := MinRingSize
+	for rounded < size {
+		rounded *= 2
+	}
+	return rounded, nil
+}
+
+func parseDuration(text string) (time.Duration, error) {
+	d, err := time.ParseDuration(squeeze(text))
+	if err != nil || d <= 0 {
+		return 0, errors.New("want a time above zero with its unit, such as 250ms or 2s")
+	}
+	return d, nil
+}
+
+func parseSpin(text string) (time.Duration, error) {
+	switch squeeze(text) {
+	case "off", "no", "false", "none":
+		return 0, nil
+	case "on", "yes", "true":
+		return Default().Spin, nil
+	}
+	d, err := time.ParseDuration(squeeze(text))
+	if err != nil || d < 0 {
+		return 0, errors.New("want off, or a time with its unit, such as 50us")
+	}
+	return d, nil
+}
+
+func parseByte(text string) (uint8, error) {
+	digits, base := squeeze(text), 10
+	if hex, ok := strings.CutPrefix(digits, "0x"); ok {
+		digits, base = hex, 16
+	}
+	n, err := strconv.ParseUint(digits, base, 8)
+	if err != nil {
+		return 0, errors.New("want a number from 0 to 255, such as 106 or 0x6a")
+	}
+	return uint8(n), nil
+}
+
+// parsePrefix reads a prefix, or an address as the prefix that holds it alone.
+func parsePrefix(text string) (netip.Prefix, error) {
+	if addr, err := netip.ParseAddr(text); err == nil {
+		return netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen()), nil
+	}
+	prefix, err := netip.ParsePrefix(text)
+	if err != nil {
+		return netip.Prefix{}, fmt.Errorf("%q is not an address or a prefix such as 10.1.0.0/16", text)
+	}
+	return prefix.Masked(), nil
+}
+
+func parsePrefixes(list string) ([]netip.Prefix, error) {
+	var prefixes []netip.Prefix
+	for _, text := range fields(list) {
+		prefix, err := parsePrefix(text)
+		if err != nil {
+			return nil, err
+		}
+		prefixes = append(prefixes, prefix)
+	}
+	return prefixes, nil
+}
+
+// parseAddressMap reads pairs of prefixes. The first pair that holds an address
+// maps it: the prefix is replaced and the rest is kept.
+func parseAddressMap(list string) (func(netip.Addr) netip.Addr, error) {
+	type pair struct{ from, to netip.Prefix }
+	var pairs []pair
+	for words := fields(strings.ReplaceAll(list, "=", " = ")); len(words) > 0; words = words[3:] {
+		if len(words) < 3 || words[1] != "=" {
+			return nil, errors.New("want a comma list of TCP=RDMA prefix pairs, such as 10.0.0.0/24=192.168.7.0/24")
+		}
+		from, fromErr := parsePrefix(words[0])
+		to, toErr := parsePrefix(words[2])
+		if fromErr != nil {
+			return nil, fromErr
+		}
+		if toErr != nil {
+			return nil, toErr
+		}
+		if from.Bits() != to.Bits() || from.Addr().Is4() != to.Addr().Is4() {
+			return nil, fmt.Errorf("%v and %v differ in length or family; want two prefixes of one size", from, to)
+		}
+		pairs = append(pairs, pair{from, to})
+	}
+	return func(addr netip.Addr) netip.Addr {
+		for _, p := range pairs {
+			if p.from.Contains(addr) {
+				bytes, from, to := addr.AsSlice(), p.from.Addr().AsSlice(), p.to.Addr().AsSlice()
+				for i := range bytes {
+					bytes[i] ^= from[i] ^ to[i]
+				}
+				addr, _ = netip.AddrFromSlice(bytes)
+				break
+			}
+		}
+		return addr
+	}, nil
+}

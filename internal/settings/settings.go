@@ -1,0 +1,52 @@
+// Package settings holds what programs and operators can configure, and reads
+// it from RDMANET_* variables.
+package settings
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/transport"
+)
+
+// Settings configure one dial or one listener. The fields are described on
+// rdmanet.Config.
+type Settings struct {
+	Transports    transport.Set
+	RingSize      Size // zero leaves it to the transport
+	SetupTimeout  time.Duration
+	Spin          time.Duration // zero is off
+	StallTimeout  time.Duration
+	AckTimeout    time.Duration // zero derives it from StallTimeout
+	TypeOfService uint8
+	Devices       []string
+	Destinations  []netip.Prefix
+	MapAddress    func(netip.Addr) netip.Addr // may be nil
+	PinnedMemory  Size                        // zero derives it from RLIMIT_MEMLOCK
+}
+
+// The bounds of RingSize.
+const (
+	MinRingSize Size = 64
+	MaxRingSize Size = 64 * MiB
+)
+
+// Default returns the settings that hold when nothing is configured.
+func Default() Settings {
+	return Settings{
+		Transports:   transport.All,
+		SetupTimeout: time.Second,
+		Spin:         100 * time.Microsecond,
+		StallTimeout: 750 * time.Millisecond,
+	}
+}
+
+// RDMAAddr returns the address on the RDMA network of the host that has addr.
+func (s *Settings) RDMAAddr(addr netip.Addr) netip.Addr {
+	if s.MapAddress != nil {
+		if mapped := s.MapAddress(addr); mapped.IsValid() {
+			return mapped.Unmap()
+		}
+	}
+	return addr
+}

@@ -1,0 +1,39 @@
+package ringbuf
+
+// Immediate is the word that travels with a write and tells the receiver of it.
+//
+//	bit  31   30 … 25    24 … 19   18 … 0
+//	     0    receives   units     length    data, credit or both
+//	     1    final position modulo 2³¹      the end marker
+//
+// receives counts receive requests posted again, and units counts thirty-seconds
+// of the ring read, both since the sender's previous immediate.
+type Immediate uint32
+
+const (
+	endBit        = 1 << 31
+	receivesShift = 25
+	unitsShift    = 19
+	creditMask    = 1<<6 - 1
+	lengthMask    = 1<<unitsShift - 1
+
+	unitsPerRing = 32
+
+	// maxMessage is the longest write. Longer runs are cut so that the reader
+	// can start on the first part while the rest is on the wire.
+	maxMessage = 256 << 10
+)
+
+func dataImmediate(length, units, receives int) Immediate {
+	return Immediate(receives<<receivesShift | units<<unitsShift | length)
+}
+
+func endImmediate(final Pos) Immediate { return endBit | Immediate(final) }
+
+func (i Immediate) isEnd() bool   { return i&endBit != 0 }
+func (i Immediate) length() int   { return int(i & lengthMask) }
+func (i Immediate) units() int    { return int(i >> unitsShift & creditMask) }
+func (i Immediate) receives() int { return int(i >> receivesShift & creditMask) }
+
+// final returns the first position at or after from that an end marker can mean.
+func (i Immediate) final(from Pos) Pos { return from + Pos((i-Immediate(from))&^endBit) }

@@ -1,0 +1,128 @@
+// Package ringbuf is the arithmetic of a credit-based ring: which bytes may be
+// written, which may be read, and which messages a queue pair must carry to
+// keep both ends informed. It touches no memory and does no I/O.
+//
+// Every value that comes from the peer is checked here before it is believed.
+//
+// Programs use package rdmanet, which is built on this one.
+package ringbuf
+
+import (
+	"errors"
+	"fmt"
+)
+
+// ErrProtocol is wrapped by every error about a value that no correct peer sends.
+var ErrProtocol = errors.New("the peer broke the ring protocol")
+
+// Size is the capacity of a ring in bytes.
+type Size uint32
+
+// The bounds of a valid Size.
+const (
+	MinSize Size = 64
+	MaxSize Size = 64 << 20
+)
+
+// Valid reports whether s is a power of two from MinSize to MaxSize.
+func (s Size) Valid() bool { return s >= MinSize && s <= MaxSize && s&(s-1) == 0 }
+
+// Pos counts bytes from the start of a stream. It never wraps.
+type Pos uint64
+
+// Span is a run of bytes in a ring's memory.
+type Span struct{ Offset, Length int }
+
+// In returns the span's part of a ring's memory.
+func (s Span) In(ring []byte) []byte {
+	return ring[s.Offset : s.Offset+s.Length : s.Offset+s.Length]
+}
+
+// Span returns where the bytes from one position to another lie, as far as they
+// go before the ring wraps.
+func (s Size) Span(from, to Pos) Span {
+	offset := from & Pos(s-1)
+	return Span{Offset: int(offset), Length: int(min(to-from, Pos(s)-offset))}
+}
+
+// Mark is a position and whether the stream ends there, in one word so that it
+// can be stored atomically. The marks of a stream only ever grow.
+type Mark uint64
+
+// At returns the mark of a stream that has reached pos and goes on.
+func At(pos Pos) Mark { return Mark(pos << 1) }
+
+// EndAt returns the mark of a stream that ends at pos.
+func EndAt(pos Pos) Mark { return At(pos) | 1 }
+
+// Pos returns the mark's position.
+func (m Mark) Pos() Pos { return Pos(m >> 1) }
+
+// Ended reports whether the stream ends at the mark.
+func (m Mark) Ended() bool { return m&1 != 0 }
+
+// Writer tracks the sending end of a ring.
+type Writer struct {
+	size     Size
+	written  Pos
+	credited Pos
+}
+
+// NewWriter returns the sending end of an empty ring.
+func NewWriter(size Size) Writer { return Writer{size: size} }
+
+// Written returns how far the stream has been written.
+func (w *Writer) Written() Pos { return w.written }
+
+// Credited returns how far the peer is known to have read.
+func (w *Writer) Credited() Pos { return w.credited }
+
+// Space returns where the next bytes go. It is empty when the ring is full.
+func (w *Writer) Space() Span { return w.size.Span(w.written, w.credited+Pos(w.size)) }
+
+// Advance records that the first n bytes of Space have been filled.
+func (w *Writer) Advance(n int) { w.written += Pos(n) }
+
+// Credit takes the peer's word that it has read up to pos.
+func (w *Writer) Credit(pos Pos) error {
+	if pos < w.credited || pos > w.written {
+		return fmt.Errorf("%w: it has read to %d, outside %d to %d", ErrProtocol, pos, w.credited, w.written)
+	}
+	w.credited = pos
+	return nil
+}
+
+// Reader tracks the receiving end of a ring.
+type Reader struct {
+	size    Size
+	read    Pos
+	arrived Mark
+}
+
+// NewReader returns the receiving end of an empty ring.
+func NewReader(size Size) Reader { return Reader{size: size} }
+
+// Consumed returns how far the stream has been read.
+func (r *Reader) Consumed() Pos { return r.read }
+
+// Arrived returns the last mark that Arrive accepted.
+func (r *Reader) Arrived() Mark { return r.arrived }
+
+// Data returns where the next bytes lie. It is empty when the ring is.
+func (r *Reader) Data() Span { return r.size.Span(r.read, r.arrived.Pos()) }
+
+// Advance records that the first n bytes of Data have been read.
+func (r *Reader) Advance(n int) { r.read += Pos(n) }
+
+// Arrive takes the peer's word that it has written up to m. Once the stream has
+// ended, nothing that the peer says counts.
+func (r *Reader) Arrive(m Mark) error {
+	if r.arrived.Ended() {
+		return nil
+	}
+	if limit := r.read + Pos(r.size); m < r.arrived || m.Pos() > limit {
+		return fmt.Errorf("%w: it has written to %d, outside %d to %d", ErrProtocol, m.Pos(), r.arrived.Pos(), limit)
+	}
+	r.arrived = m
+	return nil
+}
