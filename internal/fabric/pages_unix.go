@@ -1,0 +1,19 @@
+//go:build unix
+
+package fabric
+
+import (
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// MapPages returns zeroed memory outside the Go heap that shares no page with
+// anything else.
+func MapPages(size int) ([]byte, error) {
+	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	return mem, os.NewSyscallError("mmap", err)
+}
+
+// UnmapPages frees what MapPages returned.
+func UnmapPages(mem []byte) { _ = unix.Munmap(mem) }

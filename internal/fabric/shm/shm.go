@@ -1,0 +1,11 @@
+// Package shm is the link between two processes on one host: a sealed memfd,
+// passed through an abstract Unix socket, that holds both rings.
+package shm
+
+import "github.com/go-rdma/rdma/internal/transport"
+
+// Fabric is the shared-memory transport.
+type Fabric struct{}
+
+// Transport implements [fabric.Fabric].
+func (Fabric) Transport() transport.Kind { return transport.SharedMemory }

@@ -1,0 +1,60 @@
+// Package sock asks the kernel the things about TCP sockets and routes that
+// package net does not expose. Only Linux answers; elsewhere every question
+// gives a reason with the code Unsupported.
+package sock
+
+import (
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/fabric"
+)
+
+// LongAgo is a deadline that interrupts a call at once.
+var LongAgo = time.Unix(1, 0)
+
+// UID is a user id.
+type UID uint32
+
+// Ends returns a connection's addresses, with IPv4 addresses in their short form.
+func Ends(c net.Conn) fabric.Ends {
+	return fabric.Ends{Local: AddrPort(c.LocalAddr()), Remote: AddrPort(c.RemoteAddr())}
+}
+
+// AddrPort returns a TCP address with IPv4 in its short form, or the zero value
+// for any other kind of address.
+func AddrPort(a net.Addr) netip.AddrPort {
+	tcp, _ := a.(*net.TCPAddr)
+	ap := tcp.AddrPort()
+	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
+}
+
+// Reset closes a connection so that the peer sees a reset and no TIME_WAIT
+// state remains.
+func Reset(c *net.TCPConn) {
+	_ = c.SetLinger(0)
+	_ = c.Close()
+}
+
+// Health is the state of a connection's sending side.
+type Health struct {
+	// Closed means that the connection has ended in both directions.
+	Closed bool
+	// Unacked is the number of bytes written that the peer's kernel has not
+	// acknowledged, and still can.
+	Unacked int
+	// Silence is how long the peer has left transmissions unanswered. A peer
+	// that answers but does not read is not silent.
+	Silence time.Duration
+	// KeepAlive is how long keepalive lets an idle peer be silent; zero if it is off.
+	KeepAlive time.Duration
+}
+
+// Loopback returns the loopback address of IPv4 or of IPv6.
+func Loopback(v4 bool) netip.Addr {
+	if v4 {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	return netip.IPv6Loopback()
+}

@@ -1,0 +1,44 @@
+//go:build !linux
+
+package sock
+
+import (
+	"net"
+	"net/netip"
+	"runtime"
+	"syscall"
+
+	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/reason"
+)
+
+var errUnsupported = reason.New(reason.Unsupported, "this is "+runtime.GOOS)
+
+// Binding returns a reason why a listener cannot have doors.
+func Binding(*net.TCPListener) (fabric.Binding, error) { return fabric.Binding{}, errUnsupported }
+
+// Route returns a reason why a dial cannot try a door.
+func Route(netip.AddrPort) (fabric.Target, error) { return fabric.Target{}, errUnsupported }
+
+// CheckDialer fails.
+func CheckDialer(syscall.RawConn) error { return errUnsupported }
+
+// Bind fails.
+func Bind(syscall.RawConn, netip.AddrPort) (netip.AddrPort, error) {
+	return netip.AddrPort{}, errUnsupported
+}
+
+// Peek fails.
+func Peek(*net.TCPConn, []byte, int) (int, error) { return 0, errUnsupported }
+
+// Discard does nothing.
+func Discard(*net.TCPConn) {}
+
+// AwaitInput reports that it cannot wait.
+func AwaitInput(syscall.Conn) bool { return false }
+
+// HealthOf knows nothing.
+func HealthOf(*net.TCPConn) Health { return Health{} }
+
+// EphemeralPorts returns zero: no port is ever bound here.
+func EphemeralPorts() int { return 0 }
