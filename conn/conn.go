@@ -1,0 +1,162 @@
+// Package conn is a net.Conn over a pair of rings: blocking, deadlines, closing,
+// and moving to TCP when the link under the rings fails.
+//
+// Programs use package rdmanet, which is built on this one.
+package conn
+
+import (
+	"io"
+	"net"
+	"runtime"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/settings"
+)
+
+// Config is what a connection is made of. The connection owns Lifeline and Link.
+type Config struct {
+	Network  string // for errors: "tcp", "tcp4" or "tcp6"
+	Lifeline *net.TCPConn
+	Link     fabric.Link
+	Settings *settings.Settings
+	Ledger   *ledger.Ledger
+	// Released, if not nil, is called when all has been freed. waiting says
+	// that the lifeline's port may be held in TIME_WAIT.
+	Released func(waiting bool)
+}
+
+// Conn is an accelerated connection. It has the methods of *net.TCPConn, except
+// those that would expose the lifeline to writes from outside.
+//
+// It is only a handle. Goroutines and timers refer to the stream behind it, so
+// the garbage collector can find a Conn that was dropped, and close it.
+type Conn struct {
+	s       *stream
+	cleanup runtime.Cleanup
+}
+
+// New starts a connection whose set-up has finished.
+func New(c Config) *Conn {
+	handle := &Conn{s: newStream(c)}
+	handle.cleanup = runtime.AddCleanup(handle, func(s *stream) { go s.close() }, handle.s)
+	return handle
+}
+
+// Read implements net.Conn.
+func (c *Conn) Read(p []byte) (int, error) {
+	n, err := c.s.read(p)
+	return n, c.wrap("read", err)
+}
+
+// Write implements net.Conn.
+func (c *Conn) Write(p []byte) (int, error) {
+	n, err := c.s.write(p)
+	return n, c.wrap("write", err)
+}
+
+// WriteBuffers writes and consumes v as one Write.
+func (c *Conn) WriteBuffers(v *net.Buffers) (int64, error) {
+	n, err := c.s.writeBuffers(v)
+	return n, c.wrap("writev", err)
+}
+
+// ReadFrom implements io.ReaderFrom.
+func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
+	n, err := c.s.readFrom(r)
+	return n, c.wrap("readfrom", err)
+}
+
+// WriteTo implements io.WriterTo.
+func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	n, err := c.s.writeTo(w)
+	return n, c.wrap("writeto", err)
+}
+
+// Close implements net.Conn. When it returns, what was written no longer
+// depends on this process, unless the peer's host has stopped answering.
+func (c *Conn) Close() error {
+	if !c.s.close() {
+		return c.wrap("close", net.ErrClosed)
+	}
+	c.cleanup.Stop()
+	return c.wrap("close", nil)
+}
+
+// CloseRead makes reads return io.EOF instead of waiting.
+func (c *Conn) CloseRead() error { return c.wrap("close", c.s.closeRead()) }
+
+// CloseWrite ends the outgoing stream.
+func (c *Conn) CloseWrite() error { return c.wrap("close", c.s.closeWrite()) }
+
+// LocalAddr returns the lifeline's local address.
+func (c *Conn) LocalAddr() net.Addr { return c.s.lifeline.LocalAddr() }
+
+// RemoteAddr returns the lifeline's remote address.
+func (c *Conn) RemoteAddr() net.Addr { return c.s.lifeline.RemoteAddr() }
+
+// SetDeadline implements net.Conn.
+func (c *Conn) SetDeadline(t time.Time) error {
+	if err := c.SetReadDeadline(t); err != nil {
+		return err
+	}
+	return c.SetWriteDeadline(t)
+}
+
+// SetReadDeadline implements net.Conn.
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.wrap("set", c.s.rd.setDeadline(t)) }
+
+// SetWriteDeadline implements net.Conn.
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.wrap("set", c.s.wr.setDeadline(t)) }
+
+// SetKeepAlive applies to the lifeline, whose keepalive finds a silent host.
+func (c *Conn) SetKeepAlive(on bool) error { return c.option(c.s.lifeline.SetKeepAlive(on)) }
+
+// SetKeepAliveConfig applies to the lifeline.
+func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
+	return c.option(c.s.lifeline.SetKeepAliveConfig(config))
+}
+
+// SetKeepAlivePeriod applies to the lifeline.
+func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
+	return c.option(c.s.lifeline.SetKeepAlivePeriod(d))
+}
+
+// SetNoDelay applies to the lifeline. The ring never delays a write by a timer.
+func (c *Conn) SetNoDelay(on bool) error { return c.option(c.s.lifeline.SetNoDelay(on)) }
+
+// SetReadBuffer applies to the lifeline. The ring's size is fixed at set-up.
+func (c *Conn) SetReadBuffer(bytes int) error { return c.option(c.s.lifeline.SetReadBuffer(bytes)) }
+
+// SetWriteBuffer applies to the lifeline. The ring's size is fixed at set-up.
+func (c *Conn) SetWriteBuffer(bytes int) error { return c.option(c.s.lifeline.SetWriteBuffer(bytes)) }
+
+// SetLinger with zero makes Close reset the connection. With any other value
+// Close delivers what was written.
+func (c *Conn) SetLinger(seconds int) error {
+	c.s.resetOnClose.Store(seconds == 0)
+	return c.option(nil)
+}
+
+// option returns the result of setting an option on the lifeline, which is let
+// go of early when the peer has left.
+func (c *Conn) option(err error) error {
+	switch {
+	case c.s.rd.has(closed):
+		return c.wrap("set", net.ErrClosed)
+	case c.s.wr.has(broken):
+		return nil
+	}
+	return err
+}
+
+// wrap gives an error the shape that package net gives it. As the last use of c
+// in every method, it also keeps the connection from being collected mid-call.
+func (c *Conn) wrap(op string, err error) error {
+	runtime.KeepAlive(c)
+	if err == nil || err == io.EOF { //nolint:errorlint // only the bare value means the end
+		return err
+	}
+	return c.s.opError(op, err)
+}

@@ -1,0 +1,6 @@
+//go:build !race
+
+package conn
+
+func raceRelease() {}
+func raceAcquire() {}
