@@ -48,6 +48,9 @@ type Ledger struct {
 	totals Totals // of connections that are closed or have moved
 }
 
+// Process is the ledger of every connection that package rdmanet makes.
+var Process = new(Ledger)
+
 // Entry is one connection's line in the ledger. The ledger's lock guards it.
 type Entry struct {
 	ledger *Ledger

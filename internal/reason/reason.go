@@ -65,6 +65,18 @@ var remedies = map[Code]string{
 // Remedy says what an operator can do about reasons with this code.
 func (c Code) Remedy() string { return remedies[c] }
 
+// Known returns the code with the given name, which came from a peer. One that
+// this version does not have counts as a failed set-up.
+func Known(name string) Code {
+	if _, ok := remedies[Code(name)]; ok {
+		return Code(name)
+	}
+	return SetupFailed
+}
+
+// SwitchedOff is the reason of a connection for which only TCP is allowed.
+var SwitchedOff = New(Disabled, "no faster transport is allowed")
+
 // Error is a reason: a code, and the particulars of this case.
 type Error struct {
 	Code  Code

@@ -60,11 +60,8 @@ func squeeze(text string) string { return strings.ToLower(strings.Join(strings.F
 func parseTransports(list string) (transport.Set, error) {
 	var set transport.Set
 	for _, name := range fields(list) {
-		kind := transport.TCP
-		for kind < transport.Count && !strings.EqualFold(name, kind.String()) {
-			kind++
-		}
-		if kind == transport.Count {
+		kind, ok := transport.Parse(name)
+		if !ok {
 			return 0, fmt.Errorf("%q is not a transport; want a comma list of shm, rdma and tcp", name)
 		}
 		set |= transport.SetOf(kind)

@@ -12,24 +12,25 @@ import (
 	"github.com/go-rdma/rdma/internal/reason"
 )
 
-var errUnsupported = reason.New(reason.Unsupported, "this is "+runtime.GOOS)
+// Unsupported is why this system has no doors.
+var Unsupported = reason.New(reason.Unsupported, "this is "+runtime.GOOS)
 
 // Binding returns a reason why a listener cannot have doors.
-func Binding(*net.TCPListener) (fabric.Binding, error) { return fabric.Binding{}, errUnsupported }
+func Binding(*net.TCPListener) (fabric.Binding, error) { return fabric.Binding{}, Unsupported }
 
 // Route returns a reason why a dial cannot try a door.
-func Route(netip.AddrPort) (fabric.Target, error) { return fabric.Target{}, errUnsupported }
+func Route(netip.AddrPort) (fabric.Target, error) { return fabric.Target{}, Unsupported }
 
 // CheckDialer fails.
-func CheckDialer(syscall.RawConn) error { return errUnsupported }
+func CheckDialer(syscall.RawConn) error { return Unsupported }
 
 // Bind fails.
 func Bind(syscall.RawConn, netip.AddrPort) (netip.AddrPort, error) {
-	return netip.AddrPort{}, errUnsupported
+	return netip.AddrPort{}, Unsupported
 }
 
 // Peek fails.
-func Peek(*net.TCPConn, []byte, int) (int, error) { return 0, errUnsupported }
+func Peek(*net.TCPConn, []byte, int) (int, error) { return 0, Unsupported }
 
 // Discard does nothing.
 func Discard(*net.TCPConn) {}

@@ -17,6 +17,9 @@ import (
 	"github.com/go-rdma/rdma/internal/reason"
 )
 
+// Unsupported is why this system has no doors: on Linux, nil.
+var Unsupported *reason.Error
+
 func control(c syscall.Conn, f func(fd int)) error {
 	raw, err := c.SyscallConn()
 	if err != nil {

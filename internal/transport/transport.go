@@ -1,6 +1,8 @@
 // Package transport names the three ways that a connection's bytes can travel.
 package transport
 
+import "strings"
+
 // Kind is one way for bytes to travel. The zero value is TCP.
 type Kind uint8
 
@@ -25,6 +27,16 @@ func (k Kind) String() string {
 		return "rdma"
 	}
 	return "unknown"
+}
+
+// Parse reads what String returns, in any letter case.
+func Parse(name string) (Kind, bool) {
+	for k := range Kind(Count) {
+		if strings.EqualFold(strings.TrimSpace(name), k.String()) {
+			return k, true
+		}
+	}
+	return TCP, false
 }
 
 // Set is a set of transports.

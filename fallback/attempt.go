@@ -1,0 +1,258 @@
+package fallback
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/handshake"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/transport"
+)
+
+// deadlineShare is the part of the caller's remaining time that one step of
+// set-up may take, which leaves most of it to TCP.
+const deadlineShare = 4
+
+// attempt is the part of a dial that goes to one address.
+type attempt struct {
+	*dial
+	target netip.AddrPort
+	kind   transport.Kind
+	ends   fabric.Ends
+
+	offer   *handshake.Offer // while set-up goes on
+	bound   bool             // the socket's port is counted in ports
+	why     *reason.Error    // once set-up has failed
+	spoiled bool             // the server may not take the connection for a plain one
+	missed  destination      // the host that this attempt found silent, if any
+}
+
+// targetOf returns where the kernel will connect, given what the hook is told.
+func targetOf(network, address string) netip.AddrPort {
+	if strings.HasPrefix(address, ":") {
+		address = "0.0.0.0" + address
+	}
+	target, _ := netip.ParseAddrPort(address)
+	ip := target.Addr().Unmap()
+	if ip.IsUnspecified() {
+		ip = sock.Loopback(network == "tcp4")
+	}
+	if !ip.IsLinkLocalUnicast() {
+		ip = ip.WithZone("") // the kernel ignores it
+	}
+	return netip.AddrPortFrom(ip, target.Port())
+}
+
+// made reports whether the connection with these ends is the attempt's.
+func (a *attempt) made(ends fabric.Ends) bool {
+	return ends.Remote == a.target && (!a.bound || ends == a.ends)
+}
+
+// step returns the context for one step of set-up, and how long that may take.
+func (a *attempt) step(ctx context.Context) (context.Context, context.CancelFunc, time.Duration) {
+	wait := a.settings.SetupTimeout
+	if deadline, ok := ctx.Deadline(); ok && a.settings.Transports.Has(transport.TCP) {
+		wait = min(wait, time.Until(deadline)/deadlineShare)
+	}
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	return ctx, cancel, wait
+}
+
+// start finds a door and announces the connection there. It fails only where
+// package net would have.
+func (a *attempt) start(ctx context.Context, raw syscall.RawConn) error {
+	session, route := a.knock(ctx, raw)
+	source := a.source
+	if session == nil && !source.IsValid() {
+		return nil
+	}
+	if !source.IsValid() {
+		source = netip.AddrPortFrom(route.Source, 0)
+	}
+	source, err := sock.Bind(raw, source)
+	if session == nil {
+		return err
+	}
+	if err != nil {
+		session.Close()
+		if a.source.IsValid() {
+			return err
+		}
+		a.why = reason.Wrap(reason.Busy, "finding a free port (net.ipv4.ip_local_port_range)", err)
+		return nil
+	}
+
+	a.ports.take()
+	a.bound, a.ends = true, fabric.Ends{Local: source, Remote: a.target}
+	a.offer = handshake.NewOffer(session, a.ends)
+	step, cancel, wait := a.step(ctx)
+	defer cancel()
+	if err := a.offer.Announce(step); err != nil {
+		a.withdraw(ctx, err, wait)
+	}
+	return nil
+}
+
+// knock returns a session through the best door, or sets the reason for none.
+func (a *attempt) knock(ctx context.Context, raw syscall.RawConn) (fabric.Session, fabric.Target) {
+	route, err := a.route(raw)
+	if err != nil {
+		a.why = reason.Of(err)
+		return nil, route
+	}
+	for _, f := range a.Fabrics {
+		a.kind = f.Transport()
+		if !a.settings.Transports.Has(a.kind) || a.kind == transport.SharedMemory && !route.Local {
+			continue
+		}
+		session, why := a.knockAt(ctx, f, route)
+		if why == nil {
+			a.why = nil
+			return session, route
+		}
+		if a.why == nil {
+			a.why = why
+		}
+		// A local server without a Unix door is all but sure to be a plain one,
+		// and asking the RDMA device too would slow down every dial to it.
+		if why.Code == reason.PlainPeer && a.settings.Transports.Has(transport.TCP) {
+			break
+		}
+	}
+	if a.why == nil {
+		a.why = reason.New(reason.Disabled, "the server is on another host, and rdma is switched off")
+	}
+	return nil, route
+}
+
+func (a *attempt) route(raw syscall.RawConn) (fabric.Target, error) {
+	if a.base.Control != nil || a.base.ControlContext != nil {
+		if err := sock.CheckDialer(raw); err != nil {
+			return fabric.Target{}, err
+		}
+	}
+	if !a.target.IsValid() || a.target.Addr().Zone() != "" {
+		return fabric.Target{}, reason.New(reason.NoRoute, "an address with a zone is reached by TCP only")
+	}
+	if err := a.ports.check(); err != nil {
+		return fabric.Target{}, err
+	}
+	route, err := sock.Route(a.target)
+	if a.source.IsValid() {
+		route.Source = a.source.Addr()
+	}
+	return route, err
+}
+
+func (a *attempt) knockAt(ctx context.Context, f fabric.Fabric, route fabric.Target) (fabric.Session, *reason.Error) {
+	if why := a.Ledger.Drained(a.kind); why != nil {
+		return nil, why
+	}
+	host := hostOf(a.kind, a.settings.RDMAAddr(a.target.Addr()))
+	retry := func() { go a.retry(f, route, host) }
+	if a.settings.Transports.Has(transport.TCP) {
+		if why := a.misses.skip(a.endpoint()); why != nil {
+			return nil, why
+		}
+		if why, due := a.misses.recall(host); why != nil {
+			if due {
+				retry()
+			}
+			return nil, why
+		}
+	}
+	step, cancel, wait := ctx, context.CancelFunc(func() {}), time.Duration(0)
+	if a.kind != transport.SharedMemory { // whose door answers at once
+		step, cancel, wait = a.step(ctx)
+	}
+	defer cancel()
+	session, err := f.Knock(step, route, a.settings)
+	if err == nil {
+		return session, nil
+	}
+	why := knockFailure(err)
+	if why.Code == reason.NoAnswer && ctx.Err() == nil {
+		a.missed = host
+		if a.misses.add(host, why) && wait < a.settings.SetupTimeout {
+			retry() // the host may only have needed more time than this dial had
+		}
+	}
+	return nil, why
+}
+
+func knockFailure(err error) *reason.Error {
+	why := reason.Of(err)
+	if why.Code == reason.SetupFailed && errors.Is(err, context.DeadlineExceeded) {
+		return &reason.Error{Code: reason.NoAnswer, Cause: why.Cause}
+	}
+	return why
+}
+
+// retry knocks at a host that was silent, at no dial's expense.
+func (d *dial) retry(f fabric.Fabric, route fabric.Target, host destination) {
+	ctx, cancel := context.WithTimeout(context.Background(), d.settings.SetupTimeout)
+	defer cancel()
+	session, err := f.Knock(ctx, route, d.settings)
+	if err == nil {
+		session.Close()
+	}
+	if err == nil || knockFailure(err).Code == reason.PlainPeer {
+		d.misses.forget(host)
+	}
+}
+
+func (a *attempt) endpoint() destination { return destination{kind: a.kind, addr: a.target} }
+
+// finish returns the link, or nil with the reason set.
+func (a *attempt) finish(ctx context.Context, tcp *net.TCPConn) fabric.Link {
+	if a.offer == nil {
+		return nil
+	}
+	step, cancel, wait := a.step(ctx)
+	defer cancel()
+	link, err := a.offer.Finish(step, tcp)
+	if err != nil {
+		a.withdraw(ctx, err, wait)
+		return nil
+	}
+	a.misses.forget(a.endpoint())
+	return link
+}
+
+// costlyWait is how long a step must have waited for its timeout to say something
+// about the server, and not only about the caller's deadline.
+const costlyWait = 100 * time.Millisecond
+
+// withdraw ends a set-up whose step has failed within the given wait.
+func (a *attempt) withdraw(ctx context.Context, err error, wait time.Duration) {
+	offer := a.offer
+	a.offer, a.why = nil, reason.Of(err)
+	if ctx.Err() != nil {
+		offer.Close()
+		a.spoiled = true
+		return
+	}
+	if errors.Is(err, context.DeadlineExceeded) && wait >= min(costlyWait, a.settings.SetupTimeout) {
+		a.misses.add(a.endpoint(), a.why)
+	}
+	step, cancel, _ := a.step(ctx)
+	defer cancel()
+	a.spoiled = !offer.Withdraw(step, a.why.Code)
+}
+
+// abandon ends an attempt whose socket has been closed.
+func (a *attempt) abandon() {
+	if a.offer != nil {
+		a.offer.Close()
+	}
+	if a.bound {
+		a.ports.release(false)
+	}
+}

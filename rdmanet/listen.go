@@ -1,0 +1,76 @@
+package rdmanet
+
+import (
+	"context"
+	"net"
+
+	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/process"
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/listener"
+)
+
+// ListenConfig holds options for listening. The zero value is ready to use.
+type ListenConfig struct {
+	// Net makes the TCP listener.
+	Net net.ListenConfig
+	// Config holds the settings of the faster transports.
+	Config Config
+}
+
+// Listen is [net.Listen] for clients on every transport. A transport that cannot
+// be offered is no error: [Stats] lists it, and it is tried again later.
+//
+// The listener also has the SetDeadline method of *net.TCPListener.
+func Listen(network, address string) (net.Listener, error) {
+	return new(ListenConfig).Listen(context.Background(), network, address)
+}
+
+// Wrap takes over a *net.TCPListener that was made elsewhere, as by socket
+// activation, and offers the faster transports on it. Any other listener is
+// returned as it is, so wrap first and add TLS or limits afterwards.
+//
+// If a setting is wrong, Accept returns the error.
+func Wrap(l net.Listener) net.Listener { return new(ListenConfig).Wrap(l) }
+
+// Listen is [Listen] with the given options.
+func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
+	if !accelerated(network) {
+		return lc.Net.Listen(ctx, network, address)
+	}
+	s, err := lc.Config.resolve()
+	if err != nil {
+		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
+	}
+	l, err := lc.Net.Listen(ctx, network, address)
+	if tcp, ok := l.(*net.TCPListener); ok {
+		return accelerate(tcp, s), nil
+	}
+	return l, err
+}
+
+// Wrap is [Wrap] with the given options. It has no use for lc.Net.
+func (lc *ListenConfig) Wrap(l net.Listener) net.Listener {
+	tcp, ok := l.(*net.TCPListener)
+	if !ok {
+		return l
+	}
+	s, err := lc.Config.resolve()
+	if err != nil {
+		return misconfigured{Listener: l, err: err}
+	}
+	return accelerate(tcp, s)
+}
+
+func accelerate(tcp *net.TCPListener, s *settings.Settings) net.Listener {
+	return listener.New(tcp, listener.Config{Fabrics: process.Dialer.Fabrics, Settings: s, Ledger: ledger.Process})
+}
+
+type misconfigured struct {
+	net.Listener
+	err error
+}
+
+func (m misconfigured) Accept() (net.Conn, error) {
+	return nil, &net.OpError{Op: "accept", Net: m.Addr().Network(), Addr: m.Addr(), Err: m.err}
+}

@@ -1,0 +1,68 @@
+package rdmanet
+
+import (
+	"errors"
+
+	"github.com/go-rdma/rdma/internal/reason"
+)
+
+// ReasonCode is the stable name of one kind of reason for using TCP. Later
+// versions may add codes, but never rename one.
+type ReasonCode string
+
+// The reason codes.
+const (
+	// The transport is switched off by RDMANET_TRANSPORTS or Config.Transports.
+	ReasonDisabled = ReasonCode(reason.Disabled)
+	// The operating system or the processor has no such transport.
+	ReasonUnsupported = ReasonCode(reason.Unsupported)
+	// The program was built with CGO_ENABLED=0 and without -tags rdmanet_dlopen.
+	ReasonStaticBuild = ReasonCode(reason.StaticBuild)
+	// libibverbs or librdmacm cannot be loaded.
+	ReasonNoLibrary = ReasonCode(reason.NoLibrary)
+	// There is no usable RDMA device.
+	ReasonNoDevice = ReasonCode(reason.NoDevice)
+	// The device's port is not active.
+	ReasonDeviceDown = ReasonCode(reason.DeviceDown)
+	// The device speaks iWARP, which shares TCP's ports.
+	ReasonIWARP = ReasonCode(reason.IWARP)
+	// The process may not use the device.
+	ReasonPermission = ReasonCode(reason.Permission)
+	// The route to the peer leaves by no RDMA device.
+	ReasonNoRoute = ReasonCode(reason.NoRoute)
+	// The destination or the device is not among the allowed ones.
+	ReasonNotAllowed = ReasonCode(reason.NotAllowed)
+	// One side has used up its pinned memory.
+	ReasonMemlock = ReasonCode(reason.Memlock)
+	// The peer offers nothing but TCP.
+	ReasonPlainPeer = ReasonCode(reason.PlainPeer)
+	// The peer did not answer on the faster transport in time.
+	ReasonNoAnswer = ReasonCode(reason.NoAnswer)
+	// The TCP connection did not arrive as announced, as happens behind NAT.
+	ReasonNotSeen = ReasonCode(reason.NotSeen)
+	// The two paths could not be shown to lead to the same peer.
+	ReasonUntrusted = ReasonCode(reason.Untrusted)
+	// The two sides have no protocol version in common.
+	ReasonVersion = ReasonCode(reason.Version)
+	// A limit on set-ups, queued connections or ports has been reached.
+	ReasonBusy = ReasonCode(reason.Busy)
+	// A socket option rules out a faster transport.
+	ReasonSocketOption = ReasonCode(reason.SocketOption)
+	// Set-up failed in some other way.
+	ReasonSetupFailed = ReasonCode(reason.SetupFailed)
+	// The connection moved to TCP because its path failed.
+	ReasonPathFailed = ReasonCode(reason.PathFailed)
+	// One side has called Drain.
+	ReasonDrained = ReasonCode(reason.Drained)
+	// The connection was not made by this package.
+	ReasonUnmanaged = ReasonCode(reason.Unmanaged)
+)
+
+// CodeOf returns the code of the reason in err's chain, or "" if there is none.
+// A dial that fails because TCP is not allowed has one.
+func CodeOf(err error) ReasonCode {
+	if why, ok := errors.AsType[*reason.Error](err); ok {
+		return ReasonCode(why.Code)
+	}
+	return ""
+}

@@ -1,0 +1,99 @@
+package rdmanet
+
+import (
+	"cmp"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/process"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/transport"
+)
+
+// Statistics are the totals of a process since it began.
+type Statistics struct {
+	// Transports has an entry for each transport.
+	Transports map[Transport]TransportStatistics
+	// Fallbacks counts the connections that began on TCP, by reason.
+	Fallbacks map[ReasonCode]uint64
+	// Moves counts the connections that moved to TCP, by reason.
+	Moves map[ReasonCode]uint64
+	// TotalStall and LongestStall sum up how long those moves held their streams up.
+	TotalStall, LongestStall time.Duration
+	// PinnedBytes is the memory that RDMA rings and queues hold, out of PinnedLimit.
+	PinnedBytes, PinnedLimit int64
+	// ShutDoors lists the transports that open listeners cannot offer just now.
+	ShutDoors []ShutDoor
+}
+
+// TransportStatistics are the totals of one transport. A connection that began on
+// TCP is package net's own, so it counts in Opened alone. The other figures for
+// TCP are of connections that moved there.
+type TransportStatistics struct {
+	Opened                  uint64 // connections that began on the transport
+	Open                    int    // connections that are on it now
+	BytesRead, BytesWritten uint64
+}
+
+// ShutDoor is a transport that one listener cannot offer.
+type ShutDoor struct {
+	Listener  net.Addr
+	Transport Transport
+	Reason    error
+	Code      ReasonCode
+}
+
+// Stats returns the process's totals. It takes time in proportion to the number of
+// open connections.
+func Stats() Statistics {
+	totals := ledger.Process.Totals()
+	used, limit := process.Budget.Usage()
+	s := Statistics{
+		Transports: map[Transport]TransportStatistics{},
+		Fallbacks:  byCode(totals.Fallbacks), Moves: byCode(totals.Moves),
+		TotalStall: totals.Stall, LongestStall: totals.LongestStall,
+		PinnedBytes: int64(used), PinnedLimit: int64(limit),
+	}
+	for kind, t := range totals.Transports {
+		s.Transports[Transport(kind)] = TransportStatistics{Opened: t.Opened, Open: t.Open, BytesRead: t.Read, BytesWritten: t.Written}
+	}
+	for door, why := range totals.ShutDoors {
+		s.ShutDoors = append(s.ShutDoors, ShutDoor{
+			Listener: door.Listener, Transport: Transport(door.Transport), Reason: why, Code: ReasonCode(why.Code),
+		})
+	}
+	slices.SortFunc(s.ShutDoors, func(a, b ShutDoor) int {
+		return cmp.Or(cmp.Compare(a.Listener.String(), b.Listener.String()), cmp.Compare(a.Transport, b.Transport))
+	})
+	return s
+}
+
+func byCode(counts map[reason.Code]uint64) map[ReasonCode]uint64 {
+	out := make(map[ReasonCode]uint64, len(counts))
+	for code, n := range counts {
+		out[ReasonCode(code)] = n
+	}
+	return out
+}
+
+// Drain takes the process off a transport, to free a card or to rehearse its
+// failure. Open connections start to move to TCP, without losing a byte, and new
+// ones keep off the transport until [Resume]. Drain returns the number of
+// connections that are moving; [Stats] shows when none is left. TCP itself cannot
+// be drained.
+func Drain(t Transport) int {
+	if t == TCP || !t.valid() {
+		return 0
+	}
+	return ledger.Process.Drain(transport.Kind(t))
+}
+
+// Resume lets new connections use a drained transport again. Those that have moved
+// stay on TCP.
+func Resume(t Transport) {
+	if t.valid() {
+		ledger.Process.Resume(transport.Kind(t))
+	}
+}
