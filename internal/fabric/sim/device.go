@@ -1,0 +1,87 @@
+package sim
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/go-rdma/rdma/internal/fabric/rc"
+	"github.com/go-rdma/rdma/internal/reason"
+)
+
+// Device is an rc.Provider. It has every address, and reaches the listeners of
+// all devices on its network, so two devices can stand for two hosts even when
+// TCP runs on loopback.
+type Device struct {
+	net  *Network
+	name string
+
+	removed  bool
+	counts   Counts
+	triggers []trigger
+	ready    []*queuePair // those with completions to handle
+}
+
+// Counts is what a device has been asked to do.
+type Counts struct {
+	Calls     [CallKinds]int
+	Requests  int // posted to send queues
+	Signalled int // of the requests
+	Inline    int // of the requests
+}
+
+// NewDevice adds a device. They are named sim0, sim1 and so on.
+func (n *Network) NewDevice() *Device {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.devices++
+	return &Device{net: n, name: fmt.Sprint("sim", n.devices-1)}
+}
+
+// Counts returns the totals so far.
+func (d *Device) Counts() Counts {
+	d.net.mu.Lock()
+	defer d.net.mu.Unlock()
+	return d.counts
+}
+
+// The ports that the connection manager gives to dialers.
+const (
+	firstPort = 32768
+	portCount = 28000
+)
+
+// Resolve implements [rc.Provider].
+func (d *Device) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, o rc.Options) (rc.QueuePair, error) {
+	n := d.net
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if err := ctx.Err(); err != nil {
+		return nil, reason.Wrap(reason.NoAnswer, "resolving "+remote.String(), err)
+	}
+	if !source.IsValid() {
+		source = remote.Addr()
+	}
+	n.lastPort = (n.lastPort + 1) % portCount
+	q := d.newQueuePair(netip.AddrPortFrom(source, firstPort+n.lastPort), remote, o)
+	if err := d.admit(Resolve, q, o); err != nil {
+		delete(n.pairs, q)
+		return nil, err
+	}
+	return q, nil
+}
+
+// admit counts a call of the provider and says whether the device can serve it.
+func (d *Device) admit(call Call, q *queuePair, o rc.Options) error {
+	if err := d.called(call, q); err != nil {
+		return err
+	}
+	if d.removed {
+		return errRemoved
+	}
+	if len(o.Devices) > 0 && !slices.Contains(o.Devices, d.name) {
+		return reason.New(reason.NotAllowed, d.name+" is not among the allowed devices")
+	}
+	return nil
+}
