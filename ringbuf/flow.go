@@ -54,8 +54,9 @@ type Flow struct {
 	published Mark
 	sent      Mark // handed to the send queue
 	credited  Pos
-	slots     int // the peer's receives that are ours to use, less the end marker's
-	burst     int // data messages since data last came in
+	slots     int  // the peer's receives that are ours to use, less the end marker's
+	burst     int  // data messages since data last came in
+	unmarked  bool // bytes have gone out that only the end marker will announce
 
 	// The incoming stream.
 	arrived  Mark
@@ -101,9 +102,9 @@ func (f *Flow) Credited() Pos { return f.credited }
 func (f *Flow) InFlight() int { return int(f.posted - f.completed) }
 
 // Delivered reports whether every published byte is known to be in the peer's
-// ring, and whether the end marker is too.
+// ring and announced to it, and whether the end marker has arrived too.
 func (f *Flow) Delivered() (data, end bool) {
-	data = f.sent.Pos() == f.published.Pos() && f.dataAhead == 0
+	data = f.sent.Pos() == f.published.Pos() && f.dataAhead == 0 && !f.unmarked
 	return data, data && f.sent.Ended() && f.InFlight() == 0
 }
 
@@ -175,7 +176,7 @@ func (f *Flow) Next() (Request, bool) {
 	case unsent > 0 && f.published.Ended():
 		// The end marker will announce these bytes, so that finishing a stream
 		// takes nothing of the peer but its device.
-		r.Span = f.takeData()
+		r.Span, f.unmarked = f.takeData(), true
 	case unsent == 0 && f.sent != f.published:
 		r = Request{Notify: true, Immediate: endImmediate(f.sent.Pos()), Signal: true}
 		f.sent = f.published
@@ -192,9 +193,10 @@ func (f *Flow) Next() (Request, bool) {
 	if r.Signal || int(f.posted-f.signalled) >= max(1, f.limits.Sends/2) {
 		r.Signal, f.signalled, f.confirm = true, f.posted, false
 	}
-	if r.Span.Length > 0 {
+	if r.Span.Length > 0 || f.unmarked {
 		f.dataAhead = f.InFlight()
 	}
+	f.unmarked = f.unmarked && !f.sent.Ended()
 	return r, true
 }
 
@@ -231,4 +233,6 @@ func (f *Flow) bytesDue() bool {
 }
 
 // receivesDue reports whether enough receives are owed for a message of their own.
-func (f *Flow) receivesDue() bool { return f.owed >= max(2, f.limits.Receives/3) }
+// That is more than one batch and more than two, or the credit messages in an
+// exchange of requests and replies would keep each other going.
+func (f *Flow) receivesDue() bool { return f.owed >= f.limits.Receives/2 }
