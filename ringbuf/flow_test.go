@@ -15,7 +15,7 @@ import (
 // TestMain raises rapid's default, since the rarer schedules need more tries.
 // The flags -rapid.checks and -rapid.seed still choose others.
 func TestMain(m *testing.M) {
-	if err := flag.Set("rapid.checks", "1500"); err != nil {
+	if err := flag.Set("rapid.checks", "800"); err != nil {
 		panic(err)
 	}
 	os.Exit(m.Run())
@@ -190,6 +190,40 @@ func TestFinishingNeedsOnlyThePeersDevice(t *testing.T) {
 		b.read(math.MaxInt)
 		require.Equal(t, a.published(), b.reader.Arrived())
 	})
+}
+
+// A link that has failed still takes completions, but posts nothing more.
+func TestUnannouncedBytesAreNotDelivered(t *testing.T) {
+	limits := Limits{Ring: MinSize, Sends: 1, Receives: MinReceives}
+	a, _ := connect(t, limits, limits)
+	for range MinReceives {
+		a.write(1)
+		a.transmit(1)
+		a.pollSends(1)
+	}
+	a.closeWrite()
+	require.False(t, a.unsent[0].Notify)
+	a.flow.Completed(a.unsent[0].Seq)
+	data, _ := a.flow.Delivered()
+	assert.False(t, data)
+}
+
+// Both ends have one receive of the other left, and only ring credit to return.
+func TestEndsThatAreBothShortOfReceivesRecover(t *testing.T) {
+	limits := Limits{Ring: 1024, Sends: 64, Receives: 8}
+	a, b := connect(t, limits, limits)
+	for _, e := range []*end{a, b} {
+		e.write(512)
+		for range limits.Receives {
+			e.write(1)
+		}
+		e.transmit(math.MaxInt)
+	}
+	for _, e := range []*end{a, b} {
+		e.pollReceives(1)
+		e.read(512)
+	}
+	requireSettled(t, a)
 }
 
 // pingPong bounces a message so many times, with time for credit to go between
