@@ -261,6 +261,10 @@ func (l *link) Flush(patience time.Duration) fabric.Delivery {
 	for seen, expired := uint64(0), false; ; {
 		l.mu.Lock()
 		data, end := l.flow.Delivered()
+		if !data {
+			l.flow.Confirm() // without an end marker, nothing may have asked for a completion
+			l.pump()
+		}
 		progress, err := l.dog.progress, l.err
 		l.mu.Unlock()
 		switch {
