@@ -1,0 +1,66 @@
+package pinned_test
+
+import (
+	"math"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/pinned"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
+)
+
+func usage(b *pinned.Budget) [2]settings.Size {
+	used, limit := b.Usage()
+	return [2]settings.Size{used, limit}
+}
+
+func TestBudgetGivesExactlyItsLimit(t *testing.T) {
+	b := pinned.NewBudget(100)
+	require.NoError(t, b.Take(60))
+	require.Error(t, b.Take(41))
+	require.Error(t, b.Take(math.MaxInt64))
+	require.NoError(t, b.Take(40))
+	b.Return(60)
+	assert.Equal(t, [2]settings.Size{40, 100}, usage(b))
+}
+
+func TestRefusalGivesTheSizesAndTheRemedy(t *testing.T) {
+	b := pinned.NewBudget(8 * settings.MiB)
+	require.NoError(t, b.Take(7*settings.MiB))
+	err := b.Take(2 * settings.MiB)
+	require.Error(t, err)
+	assert.Equal(t, reason.Memlock, reason.Of(err).Code)
+	assert.Regexp(t, "2 MiB.*7 MiB.*8 MiB.*ulimit -l", err.Error())
+}
+
+func TestLowerLimitLeavesWhatIsTaken(t *testing.T) {
+	b := pinned.NewBudget(100)
+	require.NoError(t, b.Take(80))
+	b.SetLimit(50)
+	assert.Equal(t, [2]settings.Size{80, 50}, usage(b))
+	assert.Error(t, b.Take(1))
+	b.Return(80)
+	assert.NoError(t, b.Take(50))
+}
+
+func TestConcurrentTakersShareTheLimit(t *testing.T) {
+	b := pinned.NewBudget(3000)
+	var takers sync.WaitGroup
+	var granted atomic.Int64
+	for range 8 {
+		takers.Go(func() {
+			for range 500 {
+				if b.Take(3) == nil {
+					granted.Add(1)
+				}
+			}
+		})
+	}
+	takers.Wait()
+	assert.EqualValues(t, 1000, granted.Load())
+}

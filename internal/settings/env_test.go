@@ -1,0 +1,134 @@
+package settings_test
+
+import (
+	"fmt"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/transport"
+	"github.com/go-rdma/rdma/ringbuf"
+)
+
+// with returns the settings when one variable is set.
+func with(name, value string) (*settings.Settings, error) {
+	return settings.FromEnv(func(asked string) string {
+		if asked == name {
+			return value
+		}
+		return ""
+	})
+}
+
+func TestOrdinarySpellings(t *testing.T) {
+	type S = settings.Settings
+	for _, c := range []struct {
+		name      string
+		change    func(*S)
+		spellings []string
+	}{
+		{"RDMANET_TRANSPORTS", func(*S) {}, []string{"", " ", `""`, "\r\n", "shm,rdma,tcp"}},
+		{
+			"RDMANET_TRANSPORTS", func(s *S) { s.Transports = transport.SetOf(transport.RDMA, transport.TCP) },
+			[]string{"rdma,tcp", "TCP, RDMA", " rdma tcp ", "rdma;tcp", "rdma,,tcp,", "tcp,rdma,tcp", "'Rdma,tcp'\r", "rdma,\u00a0tcp"},
+		},
+		{
+			"RDMANET_RING_SIZE", func(s *S) { s.RingSize = 256 * settings.KiB },
+			[]string{"262144", "256K", "256k", "256KiB", "256 KiB", "256kb", "256Ki", "0.25M", "262144 B", "200K", "131073"},
+		},
+		{"RDMANET_RING_SIZE", func(s *S) { s.RingSize = settings.MinRingSize }, []string{"64"}},
+		{"RDMANET_RING_SIZE", func(s *S) { s.RingSize = settings.MaxRingSize }, []string{"64M"}},
+		{"RDMANET_PINNED_MEMORY", func(s *S) { s.PinnedMemory = 6 * settings.GiB }, []string{"6G", "6 gib", "6144Mi"}},
+		{"RDMANET_SETUP_TIMEOUT", func(s *S) { s.SetupTimeout = 1500 * time.Millisecond }, []string{"1.5s", "1500ms", "1500 MS", "1s 500ms"}},
+		{"RDMANET_STALL_TIMEOUT", func(s *S) { s.StallTimeout = time.Minute }, []string{"1m", "60S"}},
+		{"RDMANET_ACK_TIMEOUT", func(s *S) { s.AckTimeout = 4 * time.Millisecond }, []string{"4ms"}},
+		{"RDMANET_SPIN", func(s *S) { s.Spin = 7 * time.Microsecond }, []string{"7us", "7µs", "7 US"}},
+		{"RDMANET_SPIN", func(s *S) { s.Spin = 0 }, []string{"0", "0s", "off", "OFF", "False", "no", "none"}},
+		{"RDMANET_SPIN", func(*S) {}, []string{"on", "Yes", "TRUE"}},
+		{"RDMANET_TYPE_OF_SERVICE", func(s *S) { s.TypeOfService = 106 }, []string{"106", "0106", "0x6a", "0X6A"}},
+		{"RDMANET_DEVICES", func(s *S) { s.Devices = []string{"mlx5_0", "rocep1s0F1"} }, []string{"mlx5_0,rocep1s0F1", " mlx5_0, rocep1s0F1 "}},
+		{
+			"RDMANET_DESTINATIONS", func(s *S) {
+				s.Destinations = []netip.Prefix{
+					netip.MustParsePrefix("10.1.0.0/16"), netip.MustParsePrefix("192.0.2.7/32"), netip.MustParsePrefix("fd00::/8"),
+				}
+			},
+			[]string{"10.1.0.0/16,192.0.2.7/32,fd00::/8", "10.1.2.3/16 192.0.2.7 FD00::1/8", "10.1.0.0/16, ::ffff:192.0.2.7, fd00::/8"},
+		},
+	} {
+		want := settings.Default()
+		c.change(&want)
+		for _, spelling := range c.spellings {
+			got, err := with(c.name, spelling)
+			if assert.NoError(t, err) {
+				assert.Equal(t, want, *got, "%s=%q", c.name, spelling)
+			}
+		}
+	}
+}
+
+func TestNonsenseIsAnErrorThatNamesTheVariable(t *testing.T) {
+	for name, values := range map[string][]string{
+		"RDMANET_TRANSPORTS":      {"udp", "rdma,tpc", "unknown", ";"},
+		"RDMANET_RING_SIZE":       {"big", "K", "0", "-4K", "63", "65M", "1T", "NaN", "Inf", "1e30"},
+		"RDMANET_PINNED_MEMORY":   {"lots", "-1", "0.5", "8MM", "99999999999G"},
+		"RDMANET_SETUP_TIMEOUT":   {"5", "0", "-1s", "soon"},
+		"RDMANET_STALL_TIMEOUT":   {"750", "0s"},
+		"RDMANET_ACK_TIMEOUT":     {"14"},
+		"RDMANET_SPIN":            {"50", "-1us", "maybe"},
+		"RDMANET_TYPE_OF_SERVICE": {"256", "-1", "0x", "0x100", "1.5"},
+		"RDMANET_DESTINATIONS":    {"example.com", "10.0.0.0/33", "10.0.0.0/8,10.1"},
+		"RDMANET_ADDRESS_MAP": {
+			"10.0.0.0/24", "10.0.0.0/24=", "=10.0.0.0/24", "10.0.0.0/24=192.168.0.0/16", "10.0.0.0/24=fd00::/24",
+			"here=10.0.0.1", "10.0.0.1=there", "10.0.0.1=10.0.0.2=10.0.0.3",
+		},
+	} {
+		for _, value := range values {
+			_, err := with(name, value)
+			assert.ErrorContains(t, err, fmt.Sprintf("%s=%q: ", name, value))
+		}
+	}
+}
+
+func TestAddressMapReplacesTheFirstPrefixThatFits(t *testing.T) {
+	s, err := with("RDMANET_ADDRESS_MAP",
+		"10.0.0.9=172.16.0.1, 10.0.0.0/24 = 192.168.7.0/24; 10.8.0.0/13=10.16.0.0/13 fd00:1::/64=fd00:2::/64")
+	require.NoError(t, err)
+	for from, to := range map[string]string{
+		"10.0.0.9":   "172.16.0.1",
+		"10.0.0.77":  "192.168.7.77",
+		"10.15.3.4":  "10.23.3.4",
+		"10.0.1.77":  "10.0.1.77",
+		"fd00:1::42": "fd00:2::42",
+	} {
+		assert.Equal(t, to, s.RDMAAddr(netip.MustParseAddr(from)).String())
+	}
+}
+
+func TestMapAddressMayDeclineOrReturnAMappedIPv4(t *testing.T) {
+	addr := netip.MustParseAddr("10.0.0.1")
+	var s settings.Settings
+	assert.Equal(t, addr, s.RDMAAddr(addr))
+	s.MapAddress = func(netip.Addr) netip.Addr { return netip.Addr{} }
+	assert.Equal(t, addr, s.RDMAAddr(addr))
+	s.MapAddress = func(netip.Addr) netip.Addr { return netip.MustParseAddr("::ffff:10.0.0.2") }
+	assert.Equal(t, addr.Next(), s.RDMAAddr(addr))
+}
+
+func TestRingSizeBoundsAreTheRings(t *testing.T) {
+	assert.EqualValues(t, ringbuf.MinSize, settings.MinRingSize)
+	assert.EqualValues(t, ringbuf.MaxSize, settings.MaxRingSize)
+}
+
+func TestSizesPrintAsTheyAreRead(t *testing.T) {
+	for size, text := range map[settings.Size]string{1: "1 B", 1025: "1025 B", 1536 << 10: "1536 KiB", 8 << 20: "8 MiB", 3 << 30: "3 GiB"} {
+		assert.Equal(t, text, size.String())
+		s, err := with("RDMANET_PINNED_MEMORY", text)
+		require.NoError(t, err)
+		assert.Equal(t, size, s.PinnedMemory)
+	}
+}
