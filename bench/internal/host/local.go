@@ -1,0 +1,69 @@
+// Package host starts workers, on this machine or through "bench serve" on another.
+package host
+
+import (
+	"context"
+	"io"
+	"os"
+	"os/exec"
+	"sync"
+
+	"github.com/go-rdma/rdma/bench/internal/child"
+	"github.com/go-rdma/rdma/bench/internal/trial"
+	"github.com/go-rdma/rdma/bench/internal/worker"
+)
+
+// Host is a machine that runs workers.
+type Host interface {
+	// Start returns the link to a new worker, which ends with the link or with ctx.
+	Start(ctx context.Context, c trial.Condition) (io.ReadWriteCloser, error)
+}
+
+// Local is this machine.
+type Local struct{}
+
+// Start implements Host.
+func (Local) Start(ctx context.Context, c trial.Condition) (io.ReadWriteCloser, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	cmd := exec.CommandContext(ctx, self, worker.Argument)
+	cmd.Stderr = os.Stderr
+	var cores uint
+	switch c {
+	case trial.OneProc:
+		cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
+	case trial.OneCore:
+		cores = 1
+	case trial.Hog:
+		cores = 2
+	}
+	p := &process{cmd: cmd}
+	if p.Writer, err = cmd.StdinPipe(); err != nil {
+		return nil, err
+	}
+	if p.Reader, err = cmd.StdoutPipe(); err != nil {
+		return nil, err
+	}
+	if err := child.Start(cmd, cores); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// process is the link to a child, by its standard input and output.
+type process struct {
+	io.Reader
+	io.Writer
+	cmd  *exec.Cmd
+	once sync.Once
+}
+
+func (p *process) Close() error {
+	p.once.Do(func() {
+		_ = p.cmd.Process.Kill()
+		_ = p.cmd.Wait()
+	})
+	return nil
+}

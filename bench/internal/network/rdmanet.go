@@ -1,0 +1,104 @@
+package network
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"sync/atomic"
+
+	"github.com/go-rdma/rdma/bench/internal/trial"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+// RDMANet is the library on both sides. Every connection must get the route's
+// transport, and keep it.
+var RDMANet = Network{Name: "rdmanet", Listen: listen, Dial: dial, Audit: audit}
+
+// RDMANetToPlain is the library's dialer and package net's listener.
+var RDMANetToPlain = Network{Name: RDMANet.Name, Listen: TCP.Listen, Dial: dialPlain, Audit: TCP.Audit}
+
+// device is the RDMA device of this process's connections.
+var device atomic.Pointer[string]
+
+// config is the default one, except that shared memory may not stand in for RDMA.
+func config(s trial.Setup) rdmanet.Config {
+	if s.Transport == rdmanet.RDMA {
+		return rdmanet.Config{Transports: []rdmanet.Transport{rdmanet.RDMA, rdmanet.TCP}}
+	}
+	return rdmanet.Config{}
+}
+
+func dial(s trial.Setup, server trial.Address) (net.Conn, error) {
+	d := rdmanet.Dialer{Config: config(s)}
+	c, err := d.Dial("tcp", string(server))
+	if err != nil {
+		return nil, err
+	}
+	return c, require(c, s.Transport)
+}
+
+func dialPlain(_ trial.Setup, server trial.Address) (net.Conn, error) {
+	c, err := rdmanet.Dial("tcp", string(server))
+	if _, plain := c.(*net.TCPConn); err == nil && !plain {
+		return nil, fmt.Errorf("a dial to a plain server gave a %T, want a *net.TCPConn", c)
+	}
+	return c, err
+}
+
+func listen(s trial.Setup, fail func(error)) (net.Listener, error) {
+	lc := rdmanet.ListenConfig{Config: config(s)}
+	l, err := lc.Listen(context.Background(), "tcp", anyPort(s))
+	if err != nil {
+		return nil, err
+	}
+	for _, door := range rdmanet.Stats().ShutDoors {
+		if door.Transport == s.Transport {
+			l.Close()
+			return nil, fmt.Errorf("rdmanet cannot listen on %v: %w", s.Transport, door.Reason)
+		}
+	}
+	return strictListener{l, s.Transport, fail}, nil
+}
+
+// strictListener fails the trial when it accepts a connection on another transport.
+type strictListener struct {
+	net.Listener
+	want rdmanet.Transport
+	fail func(error)
+}
+
+func (l strictListener) Accept() (net.Conn, error) {
+	c, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	if err := require(c, l.want); err != nil {
+		l.fail(err)
+	}
+	return c, nil
+}
+
+func require(c net.Conn, want rdmanet.Transport) error {
+	info := rdmanet.Inspect(c)
+	switch {
+	case info.Transport != want && info.Reason != nil:
+		return fmt.Errorf("rdmanet fell back to %v, want %v (%s): %w", info.Transport, want, info.Code, info.Reason)
+	case info.Transport != want:
+		return fmt.Errorf("rdmanet chose %v, want %v", info.Transport, want)
+	case want == rdmanet.RDMA && device.Load() == nil:
+		device.Store(new(info.Device))
+	}
+	return nil
+}
+
+func audit(s trial.Setup) (trial.Label, error) {
+	for code, n := range rdmanet.Stats().Moves {
+		if n > 0 {
+			return "", fmt.Errorf("%d of rdmanet's connections moved from %v to tcp (%s)", n, s.Transport, code)
+		}
+	}
+	if name := device.Load(); name != nil {
+		return trial.DeviceLabel(*name), nil
+	}
+	return trial.SharedMemory, nil
+}

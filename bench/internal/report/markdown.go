@@ -1,0 +1,122 @@
+package report
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/go-rdma/rdma/bench/internal/trial"
+)
+
+// WriteMarkdown writes the tables of each condition.
+func (r *Report) WriteMarkdown(w io.Writer) error {
+	var b strings.Builder
+	fmt.Fprintf(&b, "- Command: `%s`\n- Machine: %v\n", r.Command, r.Machine)
+	if r.Peer != nil {
+		fmt.Fprintf(&b, "- Server: %v\n", r.Peer)
+	}
+	fmt.Fprintf(&b, "- Medians of %d × %v. A ratio divides rates of the same round (min to max). Costs are of both processes.\n",
+		r.Settings.Rounds, r.Settings.Duration)
+	for _, note := range r.Notes {
+		fmt.Fprintf(&b, "- %s\n", note)
+	}
+	for _, condition := range trial.Conditions() {
+		rows := slices.DeleteFunc(slices.Clone(r.Rows), func(row Row) bool { return row.Condition != condition })
+		if len(rows) > 0 {
+			fmt.Fprintf(&b, "\n### Condition: %s\n", condition)
+			figures(rows).write(&b)
+			rivals(rows).write(&b)
+			verbs(rows).write(&b)
+		}
+	}
+	_, err := io.WriteString(w, b.String())
+	return err
+}
+
+func figures(rows []Row) table {
+	baseline := string(rows[0].Workload.Baseline)
+	if slices.ContainsFunc(rows, func(row Row) bool { return string(row.Workload.Baseline) != baseline }) {
+		baseline = "baseline"
+	}
+	t := table{{"Workload", "Contender", "Ops/s", "Payload", "× " + baseline, "Target", "p50", "p99", "CPU/op", "Allocs/op"}}
+	for _, row := range rows {
+		var versus, target, cpu, allocations string
+		if row.Baseline != nil {
+			versus, target = row.Baseline.cells()
+		}
+		if row.Cost != nil {
+			cpu, allocations = nanoseconds(row.Cost.CPUNanoseconds), fmt.Sprintf("%.2f", row.Cost.Allocations)
+		}
+		t = append(t, []string{
+			string(row.Workload.Name), row.who(), count(row.Rate.Median), bandwidth(row.bytesPerSecond()), versus, target,
+			nanoseconds(float64(row.P50)), nanoseconds(float64(row.P99)), cpu, allocations,
+		})
+	}
+	return t
+}
+
+func rivals(rows []Row) table {
+	t := table{{"Workload", "Contender", "Rival", "× rival", "Target"}}
+	for _, row := range rows {
+		for _, c := range row.Rivals {
+			versus, target := c.cells()
+			t = append(t, []string{string(row.Workload.Name), row.who(), string(c.Rival), versus, target})
+		}
+	}
+	return t
+}
+
+func verbs(rows []Row) table {
+	t := table{{"Workload", "Contender", "Both ends, per", "Verbs calls", "Work requests", "Completions", "Wake-ups"}}
+	for _, row := range rows {
+		add := func(per string, v *Verbs) {
+			if v != nil {
+				t = append(t, []string{
+					string(row.Workload.Name), row.who(), per,
+					count(v.Calls), count(v.WorkRequests), count(v.Completions), count(v.WakeUps),
+				})
+			}
+		}
+		add("message", row.VerbsPerMessage)
+		add("MiB", row.VerbsPerMiB)
+	}
+	return t
+}
+
+func (c Comparison) cells() (ratio, target string) {
+	ratio = fmt.Sprintf("%s (%s to %s)", digits(c.Ratio.Median), digits(c.Ratio.Min), digits(c.Ratio.Max))
+	switch {
+	case c.Target == nil:
+		return ratio, ""
+	case c.Target.Met:
+		return ratio, fmt.Sprintf("%.3g met", c.Target.Ratio)
+	}
+	return ratio, fmt.Sprintf("%.3g MISSED", c.Target.Ratio)
+}
+
+// table is a line of headings and then lines of cells.
+type table [][]string
+
+// write pads the cells, so that the table also reads well in a terminal. It
+// leaves out a table that has headings only.
+func (t table) write(b *strings.Builder) {
+	if len(t) == 1 {
+		return
+	}
+	widths, rule := make([]int, len(t[0])), make([]string, len(t[0]))
+	for i := range widths {
+		for _, line := range t {
+			widths[i] = max(widths[i], utf8.RuneCountInString(line[i]))
+		}
+		rule[i] = strings.Repeat("-", widths[i])
+	}
+	b.WriteString("\n")
+	for _, line := range slices.Insert(t, 1, rule) {
+		for i, cell := range line {
+			fmt.Fprintf(b, "| %-*s ", widths[i], cell)
+		}
+		b.WriteString("|\n")
+	}
+}

@@ -1,0 +1,131 @@
+package runner
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"time"
+
+	"github.com/go-rdma/rdma/bench/internal/host"
+	"github.com/go-rdma/rdma/bench/internal/trial"
+	"github.com/go-rdma/rdma/bench/internal/worker"
+)
+
+// grace is how much longer than planned a trial may take. It allows for
+// emulated machines.
+const grace = 2 * time.Minute
+
+// entry is one contender in one heat.
+type entry struct {
+	plan      *Plan
+	workload  trial.WorkloadName
+	contender trial.Contender
+	condition trial.Condition
+	count     uint64
+}
+
+// calibrate finds how many operations fill a trial, for a contender that has to
+// be told.
+func (e *entry) calibrate(ctx context.Context) error {
+	least := e.contender.MinCount
+	for e.count = least; e.count > 0; {
+		result, err := e.run(ctx, 0)
+		if err != nil {
+			return err
+		}
+		fill := uint64(result.Rate() * e.plan.Duration.Seconds())
+		e.count = max(least, min(fill, 200*e.count, trial.MaxCount))
+		if result.Elapsed >= e.plan.Duration/10 || e.count == trial.MaxCount {
+			break
+		}
+	}
+	return nil
+}
+
+// run does one trial.
+func (e *entry) run(ctx context.Context, round uint) (trial.Result, error) {
+	limit := e.plan.WarmUp + e.plan.Duration + grace
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the trial is stuck: no result after %v", limit))
+	defer cancel()
+	result, err := e.play(ctx, round)
+	if err != nil && ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	return result, err
+}
+
+func (e *entry) play(ctx context.Context, round uint) (trial.Result, error) {
+	server, listening, err := start(ctx, e.plan.Server, e.job(worker.Server, round))
+	if err != nil {
+		return trial.Result{}, err
+	}
+	defer server.Close()
+
+	job := e.job(worker.Client, round)
+	job.Server, job.WarmUp, job.Duration = listening.Address, e.plan.WarmUp, e.plan.Duration
+	client, _, err := start(ctx, host.Local{}, job)
+	if err != nil {
+		return trial.Result{}, errors.Join(err, complaint(server))
+	}
+	defer client.Close()
+
+	for _, h := range []*worker.Handle{server, client} {
+		if _, err := h.Do(worker.Begin); err != nil {
+			return trial.Result{}, err
+		}
+	}
+	ran, err := client.Do(worker.Run)
+	if err != nil {
+		return trial.Result{}, errors.Join(err, complaint(server))
+	}
+	result := trial.Result{Timing: ran.Timing}
+	var usage trial.Usage
+	for _, h := range []*worker.Handle{client, server} {
+		ended, err := h.Do(worker.End)
+		if err != nil {
+			return trial.Result{}, err
+		}
+		usage = usage.Plus(ended.Usage)
+		// An emulated device at either end makes the figure an emulated one.
+		if result.Label == "" || ended.Label == trial.SoftRoCE {
+			result.Label = ended.Label
+		}
+	}
+	if e.contender.MinCount == 0 {
+		result.Usage = &usage
+	}
+	return result, nil
+}
+
+func (e *entry) job(role worker.Role, round uint) worker.Job {
+	job := worker.Job{
+		Role: role, Workload: e.workload, Contender: e.contender.Name, Condition: e.condition,
+		Setup: trial.Setup{Route: e.plan.Route, Host: e.plan.Address, Count: e.count},
+	}
+	local := role == worker.Client || !e.plan.Route.Remote
+	if e.plan.Profiles != "" && local && e.contender.MinCount == 0 {
+		name := fmt.Sprintf("%s.%s.%s.%s.%d.prof", e.workload, e.condition, e.contender.Name, role, round+1)
+		job.Profile = filepath.Join(e.plan.Profiles, name)
+	}
+	return job
+}
+
+// complaint returns what a server has to say after its client has failed.
+func complaint(server *worker.Handle) error {
+	_, err := server.Do(worker.End)
+	return err
+}
+
+func start(ctx context.Context, h host.Host, job worker.Job) (*worker.Handle, worker.Reply, error) {
+	link, err := h.Start(ctx, job.Condition)
+	if err != nil {
+		return nil, worker.Reply{}, err
+	}
+	return worker.Assign(link, job)
+}
+
+func startHog(ctx context.Context, h host.Host) (*worker.Handle, error) {
+	hog, _, err := start(ctx, h, worker.Job{Role: worker.Hog, Condition: trial.Hog})
+	return hog, err
+}

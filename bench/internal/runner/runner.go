@@ -1,0 +1,96 @@
+// Package runner alternates the contenders of each workload over several rounds.
+package runner
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/netip"
+	"time"
+
+	"github.com/go-rdma/rdma/bench/internal/host"
+	"github.com/go-rdma/rdma/bench/internal/trial"
+)
+
+// Plan is what to run, and where.
+type Plan struct {
+	Workloads  []trial.Workload
+	Conditions []trial.Condition
+	Rounds     uint
+	// WarmUp and Duration are the two parts of each trial.
+	WarmUp, Duration time.Duration
+
+	Route trial.Route
+	// Server runs the servers, which listen on Address.
+	Server  host.Host
+	Address netip.Addr
+
+	// Profiles is the folder for CPU profiles, if any.
+	Profiles string
+	Progress io.Writer
+}
+
+// Heat is all the trials of one workload under one condition.
+type Heat struct {
+	Workload  trial.Workload
+	Condition trial.Condition
+	// Results has each contender's result for each round.
+	Results map[trial.ContenderName][]trial.Result
+}
+
+// Run carries the plan out. After an error it returns the heats that were complete.
+func (p *Plan) Run(ctx context.Context) ([]Heat, error) {
+	var heats []Heat
+	for _, condition := range p.Conditions {
+		for _, w := range p.Workloads {
+			fmt.Fprintf(p.Progress, "[%d/%d] %s, %s\n", len(heats)+1, len(p.Conditions)*len(p.Workloads), w.Name, condition)
+			heat := Heat{w, condition, make(map[trial.ContenderName][]trial.Result)}
+			if err := p.runHeat(ctx, heat); err != nil {
+				return heats, fmt.Errorf("%s, %s: %w", w.Name, condition, err)
+			}
+			heats = append(heats, heat)
+		}
+	}
+	return heats, nil
+}
+
+func (p *Plan) runHeat(ctx context.Context, heat Heat) error {
+	if heat.Condition == trial.Hog {
+		hosts := []host.Host{host.Local{}}
+		if p.Route.Remote {
+			hosts = append(hosts, p.Server)
+		}
+		for _, h := range hosts {
+			hog, err := startHog(ctx, h)
+			if err != nil {
+				return err
+			}
+			defer hog.Close()
+		}
+	}
+
+	var entries []entry
+	for _, c := range heat.Workload.Contenders {
+		e := entry{plan: p, workload: heat.Workload.Name, contender: c, condition: heat.Condition}
+		if err := e.calibrate(ctx); err != nil {
+			return fmt.Errorf("%s: %w", c.Name, err)
+		}
+		entries = append(entries, e)
+	}
+	for round := range p.Rounds {
+		fmt.Fprintf(p.Progress, "  round %d/%d:", round+1, p.Rounds)
+		for i := range entries {
+			e := entries[(i+int(round))%len(entries)]
+			name := e.contender.Name
+			result, err := e.run(ctx, round)
+			if err != nil {
+				fmt.Fprintln(p.Progress)
+				return fmt.Errorf("%s: %w", name, err)
+			}
+			fmt.Fprintf(p.Progress, "  %s %.0f/s", name, result.Rate())
+			heat.Results[name] = append(heat.Results[name], result)
+		}
+		fmt.Fprintln(p.Progress)
+	}
+	return nil
+}

@@ -1,0 +1,101 @@
+package suite
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/go-rdma/rdma/bench/internal/network"
+	"github.com/go-rdma/rdma/bench/internal/trial"
+	"github.com/go-rdma/rdma/bench/internal/workload"
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+const (
+	small = settings.Size(64)
+	bulk  = 64 * settings.KiB
+)
+
+var (
+	roundTripPlot = trial.Plot{File: "round-trip", Title: "Round trip", Axis: trial.TimePerOp}
+	bandwidthPlot = trial.Plot{File: "bandwidth", Title: "Bandwidth one way", Axis: trial.Bandwidth}
+)
+
+// connections is the suite for rdmanet's net.Conn, against TCP.
+func connections() []trial.Workload {
+	all := []trial.Workload{
+		echo(small, 20),
+		established("echo-64B-x64", "64 B echo, 64 connections", workload.Echo(small, 64), 10),
+		established("write-64B", "64 B writes one way, 64 KiB reads", workload.OneWay(small, bulk), 20),
+		oneWay("write-64KiB", bulk, 3.5),
+		established("grpc-unary", "gRPC unary, 64 B, 1 caller", workload.GRPCUnary(small, 1), 2),
+		established("grpc-unary-x32", "gRPC unary, 64 B, 32 callers on one connection", workload.GRPCUnary(small, 32), 1.2),
+		established("grpc-unary-1MiB", "gRPC unary, 1 MiB each way", workload.GRPCUnary(settings.MiB, 1), 1),
+		established("grpc-stream-echo", "gRPC stream, 64 B echo", workload.GRPCStreamEcho(small), 1),
+		established("grpc-stream-write", "gRPC stream, 1 KiB messages one way", workload.GRPCStreamOneWay(settings.KiB), 1),
+		established("http", "HTTP/1.1 keep-alive, 64 B, 1 caller", workload.HTTP(small, 1), 3),
+		established("http-x32", "HTTP/1.1 keep-alive, 64 B, 32 callers", workload.HTTP(small, 32), 1.5),
+		established("yamux-echo", "yamux 64 B echo", workload.YamuxEcho(small), 8),
+		onNetworks("dial-echo", "Dial, one 64 B echo, Close", workload.DialEcho(small), goals{tuned: 0.25},
+			network.RDMANet, network.TCP, network.Unix),
+		onNetworks("dial-plain", "Dial to a plain server", workload.DialOnly(), goals{tuned: 1 / 1.3},
+			network.RDMANetToPlain, network.TCP),
+	}
+	for size := 4 * small; size <= 4*settings.MiB; size *= 4 {
+		all = append(all, echo(size, 1))
+	}
+	for size := small; size <= 4*settings.MiB; size *= 4 {
+		if size != bulk {
+			all = append(all, oneWay(sized("stream", size), size, 1))
+		}
+	}
+	return all
+}
+
+// echo is a point of the round-trip plot.
+func echo(size settings.Size, overTCP float64) trial.Workload {
+	w := established(sized("echo", size), fmt.Sprintf("%v echo", size), workload.Echo(size, 1), overTCP)
+	w.Plot = roundTripPlot
+	return w
+}
+
+// oneWay is a point of the bandwidth plot. Its server reads a message at a time.
+func oneWay(name trial.WorkloadName, size settings.Size, overTCP float64) trial.Workload {
+	w := established(name, fmt.Sprintf("%v writes one way, %[1]v reads", size), workload.OneWay(size, size), overTCP)
+	w.Plot = bandwidthPlot
+	return w
+}
+
+func sized(kind string, size settings.Size) trial.WorkloadName {
+	return trial.WorkloadName(kind + "-" + strings.ReplaceAll(size.String(), " ", ""))
+}
+
+// established is a workload on open connections, which TCP should never win.
+func established(name trial.WorkloadName, title string, shape workload.Shape, overTCP float64) trial.Workload {
+	return onNetworks(name, title, shape, goals{tuned: overTCP, always: 1}, network.RDMANet, network.TCP, network.Unix)
+}
+
+func onNetworks(name trial.WorkloadName, title string, shape workload.Shape, g goals, networks ...network.Network) trial.Workload {
+	w := trial.Workload{
+		Name: name, Title: title, Size: shape.Size, Messages: shape.Messages,
+		Subject: network.RDMANet.Name, Baseline: network.TCP.Name, Target: g.target,
+	}
+	for _, n := range networks {
+		w.Contenders = append(w.Contenders, shape.On(n))
+	}
+	return w
+}
+
+// goals are multiples of TCP's rate on shared memory: one for the default
+// condition, and one for the others.
+type goals struct{ tuned, always float64 }
+
+func (g goals) target(rival trial.ContenderName, t rdmanet.Transport, c trial.Condition) float64 {
+	switch {
+	case rival != network.TCP.Name || t != rdmanet.SharedMemory:
+		return 0
+	case c == trial.Default:
+		return g.tuned
+	}
+	return g.always
+}

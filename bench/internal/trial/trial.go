@@ -1,0 +1,123 @@
+// Package trial holds the terms that suites, the runner and the reports share.
+// A trial is one contender doing one workload once, in a new pair of processes.
+package trial
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+// WorkloadName names a workload, in all suites.
+type WorkloadName string
+
+// ContenderName names a contender within a workload.
+type ContenderName string
+
+// Workload is one job, and the contenders that do it.
+type Workload struct {
+	Name  WorkloadName `json:"name"`
+	Title string       `json:"title"`
+	// Size is the payload of one message, or zero if there is none.
+	Size settings.Size `json:"messageBytes"`
+	// Messages is how many messages an operation has, both ways together.
+	Messages uint `json:"messagesPerOp"`
+	// Plot is where the workload is a point, if anywhere.
+	Plot Plot `json:"-"`
+
+	Contenders []Contender `json:"-"`
+	// Subject is the contender that the targets are for, and Baseline the one
+	// that every rate is divided by.
+	Subject  ContenderName `json:"subject"`
+	Baseline ContenderName `json:"baseline"`
+	// Target returns the least that the subject's rate should be as a multiple
+	// of a rival's, or zero for no target.
+	Target func(rival ContenderName, t rdmanet.Transport, c Condition) float64 `json:"-"`
+}
+
+// Plot is a chart over message size.
+type Plot struct {
+	File, Title string
+	Axis        Axis
+}
+
+// Axis is what a plot shows.
+type Axis uint8
+
+// The axes.
+const (
+	TimePerOp Axis = iota + 1
+	Bandwidth
+)
+
+// Contender is one way to do a workload. Serve and Connect run in processes of
+// their own, whose end frees what they hold.
+type Contender struct {
+	Name ContenderName
+	// Suits reports whether the contender can run on a route. Nil means always.
+	Suits func(Route) bool
+	// Installed says what the host lacks to run the contender. It may be nil.
+	Installed func() error
+	// MinCount is set for a contender that cannot run for a given time. It does
+	// Setup.Count operations, at least this many, and warms up by itself.
+	MinCount uint64
+
+	// Serve starts the server, which calls fail if it sees something wrong.
+	Serve func(s Setup, fail func(error)) (Address, error)
+	// Connect makes a client of the server.
+	Connect func(s Setup, server Address) (Client, error)
+	// Audit runs in both processes after the measurement. It returns what
+	// carried the data, or an error if that is not what was asked for.
+	Audit func(Setup) (Label, error)
+}
+
+// Address is where a server listens, in the form that its client needs.
+type Address string
+
+// Client is the driving side of a trial.
+type Client interface {
+	// Run works for about d. The first call is the warm-up.
+	Run(d time.Duration) (Timing, error)
+}
+
+// Route is how the client reaches the server.
+type Route struct {
+	// Transport is what rdmanet must use.
+	Transport rdmanet.Transport `json:"transport"`
+	// Remote says that the server is started by "bench serve".
+	Remote bool `json:"remote"`
+}
+
+// Setup is what both sides know of a trial.
+type Setup struct {
+	Route
+	// Host is the server's address.
+	Host netip.Addr
+	// Count is the number of operations, for a contender with a MinCount.
+	Count uint64
+}
+
+// Timing is what a client measured. A latency of zero is unknown.
+type Timing struct {
+	Ops     uint64        `json:"ops"`
+	Elapsed time.Duration `json:"elapsedNs"`
+	P50     time.Duration `json:"p50Ns,omitzero"`
+	P99     time.Duration `json:"p99Ns,omitzero"`
+}
+
+// Rate returns operations per second.
+func (t Timing) Rate() float64 { return float64(t.Ops) / t.Elapsed.Seconds() }
+
+// Result is the outcome of a trial.
+type Result struct {
+	Timing
+	Label Label `json:"label"`
+	// Usage is that of both processes. It is nil for an outside program, whose
+	// start-up cannot be told from its work.
+	Usage *Usage `json:"usage,omitempty"`
+}
+
+// MaxCount bounds Setup.Count.
+const MaxCount = 1 << 30

@@ -1,0 +1,94 @@
+package worker
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"sync"
+
+	"github.com/go-rdma/rdma/bench/internal/suite"
+	"github.com/go-rdma/rdma/bench/internal/trial"
+)
+
+// Argument is the command-line argument that makes the program a worker.
+const Argument = "worker"
+
+// Main is the worker process. It does not return.
+func Main() {
+	w := &worker{out: json.NewEncoder(os.Stdout)}
+	in := json.NewDecoder(os.Stdin)
+	if err := in.Decode(&w.job); err != nil {
+		w.fail(err)
+	}
+	reply, err := w.prepare()
+	for err == nil {
+		w.send(reply)
+		var step Step
+		if in.Decode(&step) != nil {
+			os.Exit(0)
+		}
+		reply, err = w.take(step)
+	}
+	w.fail(err)
+}
+
+type worker struct {
+	job       Job
+	contender trial.Contender
+	client    trial.Client
+	meter     meter
+
+	mu  sync.Mutex
+	out *json.Encoder
+}
+
+func (w *worker) prepare() (reply Reply, err error) {
+	if w.job.Role == Hog {
+		go hog()
+		return reply, nil
+	}
+	if w.contender, err = suite.Find(w.job.Workload, w.job.Contender); err != nil {
+		return reply, err
+	}
+	if w.job.Role == Server {
+		reply.Address, err = w.contender.Serve(w.job.Setup, w.fail)
+		return reply, err
+	}
+	w.client, err = w.contender.Connect(w.job.Setup, w.job.Server)
+	if err == nil && w.contender.MinCount == 0 {
+		_, err = w.client.Run(w.job.WarmUp)
+	}
+	return reply, err
+}
+
+func (w *worker) take(step Step) (reply Reply, err error) {
+	switch {
+	case step == Begin:
+		err = w.meter.start(w.job.Profile)
+	case step == Run && w.client != nil:
+		reply.Timing, err = w.client.Run(w.job.Duration)
+	case step == End && w.contender.Audit != nil:
+		if reply.Usage, err = w.meter.stop(); err == nil {
+			reply.Label, err = w.contender.Audit(w.job.Setup)
+		}
+	default:
+		err = fmt.Errorf("a %s has no step %q", w.job.Role, step)
+	}
+	return reply, err
+}
+
+func (w *worker) send(r Reply) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.out.Encode(r) != nil || r.Error != "" {
+		os.Exit(1)
+	}
+}
+
+// fail reports err and ends the process.
+func (w *worker) fail(err error) { w.send(Reply{Error: err.Error()}) }
+
+func hog() {
+	for { //nolint:revive,staticcheck // Burning a core is the job.
+	}
+}

@@ -1,0 +1,33 @@
+// Command bench measures rdmanet against TCP, Unix sockets and outside programs,
+// on one host or between two. Run it with -h for its flags.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/go-rdma/rdma/bench/internal/worker"
+)
+
+func main() {
+	if len(os.Args) == 2 && os.Args[1] == worker.Argument {
+		worker.Main()
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := run(ctx, os.Args[1:], os.Stdout, os.Stderr)
+	stop()
+	if err != nil && !errors.Is(err, flag.ErrHelp) {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
+	return measure(ctx, args, stdout, stderr)
+}

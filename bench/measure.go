@@ -1,0 +1,90 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/go-rdma/rdma/bench/internal/host"
+	"github.com/go-rdma/rdma/bench/internal/report"
+	"github.com/go-rdma/rdma/bench/internal/runner"
+	"github.com/go-rdma/rdma/bench/internal/trial"
+)
+
+// measure runs the benchmark. If it fails or is interrupted, it still reports
+// the workloads that were complete.
+func measure(ctx context.Context, args []string, stdout, stderr io.Writer) error {
+	o, err := parseOptions(args, stderr)
+	if err != nil {
+		return err
+	}
+	if o.list {
+		return list(stdout, o.workloads)
+	}
+	plan := &runner.Plan{
+		Conditions: o.conditions, Rounds: o.rounds, WarmUp: o.warmUp, Duration: o.duration,
+		Route:    trial.Route{Transport: o.transport, Remote: o.peer != ""},
+		Profiles: o.profiles, Progress: stderr,
+	}
+	r := &report.Report{
+		Command: commandLine(args), Started: time.Now().UTC().Truncate(time.Second), Machine: trial.ThisMachine(),
+		Settings: report.Settings{Route: plan.Route, Rounds: o.rounds, WarmUp: o.warmUp, Duration: o.duration, Profiled: o.profiles != ""},
+	}
+	plan.Server, plan.Address = host.Local{}, netip.MustParseAddr("127.0.0.1")
+	for _, w := range o.workloads {
+		w.Contenders = slices.DeleteFunc(w.Contenders, func(c trial.Contender) bool {
+			return o.contenders != nil && !slices.Contains(o.contenders, c.Name)
+		})
+		plan.Workloads = append(plan.Workloads, w)
+	}
+	for _, folder := range []string{o.out, o.profiles} {
+		if folder != "" {
+			if err := os.MkdirAll(folder, 0o777); err != nil {
+				return err
+			}
+		}
+	}
+
+	heats, err := plan.Run(ctx)
+	if len(heats) == 0 {
+		return err
+	}
+	if err != nil {
+		r.Notes = append(r.Notes, "The run is incomplete.")
+	}
+	for _, heat := range heats {
+		r.Add(heat)
+	}
+	err = errors.Join(err, r.WriteMarkdown(stdout))
+	return err
+}
+
+func list(out io.Writer, workloads []trial.Workload) error {
+	columns := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	for _, w := range workloads {
+		fmt.Fprintf(columns, "%s\t%s\t%s\n", w.Name, w.Title, join(contenderNames([]trial.Workload{w})))
+	}
+	return columns.Flush()
+}
+
+var plainWord = regexp.MustCompile(`^[\w./:,=-]+$`)
+
+// commandLine returns the shell command that repeats a run.
+func commandLine(args []string) string {
+	words := []string{"go -C bench run ."}
+	for _, arg := range args {
+		if !plainWord.MatchString(arg) {
+			arg = "'" + strings.ReplaceAll(arg, "'", `'\''`) + "'"
+		}
+		words = append(words, arg)
+	}
+	return strings.Join(words, " ")
+}

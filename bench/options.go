@@ -1,0 +1,178 @@
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/go-rdma/rdma/bench/internal/suite"
+	"github.com/go-rdma/rdma/bench/internal/trial"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+const usage = `Usage:
+  bench [flags]             measure on this host
+  bench serve -listen ADDR  be the server for another host
+  bench -peer ADDR [flags]  measure against that server
+
+Tables go to standard output and progress to standard error. Under
+"go -C bench run .", a relative path starts in the bench folder.
+`
+
+// options are the flags of a measurement.
+type options struct {
+	workloads        []trial.Workload
+	contenders       []trial.ContenderName
+	conditions       []trial.Condition
+	rounds           uint
+	warmUp, duration time.Duration
+	transport        rdmanet.Transport // TCP until it is chosen
+	peer             string
+	out, profiles    string
+	list             bool
+}
+
+func parseOptions(args []string, help io.Writer) (*options, error) {
+	o := &options{
+		workloads: suite.All(), conditions: []trial.Condition{trial.Default},
+		rounds: 5, duration: 500 * time.Millisecond, transport: rdmanet.TCP,
+	}
+	contenders := contenderNames(o.workloads)
+	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
+	flags.Func("workloads", "run the workloads whose names match `regexp` (default all)", o.setWorkloads)
+	flags.Func("contenders", "comma `list` of "+join(contenders)+" (default all that can run)", func(s string) (err error) {
+		o.contenders, err = parseList(s, contenders)
+		return err
+	})
+	flags.Func("conditions", "comma `list` of "+join(trial.Conditions())+", or all (default default)", func(s string) (err error) {
+		o.conditions, err = parseList(s, trial.Conditions())
+		return err
+	})
+	flags.Func("rounds", "`number` of trials of each contender (default 5)", o.setRounds)
+	flags.Func("duration", "measured `time` of a trial (default 500ms)", durationFlag(&o.duration))
+	flags.Func("warmup", "`time` before that (default a fifth of the duration)", durationFlag(&o.warmUp))
+	flags.Func("transport", "`name` of what rdmanet must use: shm or rdma (default shm, and rdma with -peer)", o.setTransport)
+	flags.StringVar(&o.peer, "peer", "", "`host[:port]` that runs \"bench serve\"")
+	flags.StringVar(&o.out, "out", "", "`folder` for results.md, results.json and the SVG plots")
+	flags.StringVar(&o.profiles, "cpuprofile", "", "`folder` for a CPU profile of each trial's client and local server")
+	flags.BoolVar(&o.list, "list", false, "list the workloads instead of running them")
+	if err := parseFlags(flags, args, help); err != nil {
+		return nil, err
+	}
+	if o.warmUp == 0 {
+		o.warmUp = o.duration / 5
+	}
+	if o.transport == rdmanet.TCP {
+		o.transport = rdmanet.SharedMemory
+		if o.peer != "" {
+			o.transport = rdmanet.RDMA
+		}
+	}
+	return o, nil
+}
+
+// parseFlags prints the usage for -h only, and otherwise says what is accepted
+// in its error.
+func parseFlags(flags *flag.FlagSet, args []string, help io.Writer) error {
+	flags.SetOutput(io.Discard)
+	err := flags.Parse(args)
+	var names []string
+	flags.VisitAll(func(f *flag.Flag) { names = append(names, "-"+f.Name) })
+	switch {
+	case errors.Is(err, flag.ErrHelp):
+		fmt.Fprintf(help, "%s\nFlags of %s:\n", usage, flags.Name())
+		flags.SetOutput(help)
+		flags.PrintDefaults()
+	case err != nil && !strings.HasPrefix(err.Error(), "invalid value"):
+		return fmt.Errorf("%w; the flags are %s, and -h explains them", err, join(names))
+	case err == nil && flags.NArg() > 0:
+		return fmt.Errorf("unexpected argument %q; the only command is serve, which comes first, and the flags are %s", flags.Arg(0), join(names))
+	}
+	return err
+}
+
+func (o *options) setWorkloads(pattern string) error {
+	re, err := regexp.Compile(pattern)
+	if err != nil {
+		return err
+	}
+	var names []trial.WorkloadName
+	o.workloads = nil
+	for _, w := range suite.All() {
+		names = append(names, w.Name)
+		if re.MatchString(string(w.Name)) {
+			o.workloads = append(o.workloads, w)
+		}
+	}
+	if len(o.workloads) == 0 {
+		return fmt.Errorf("it matches none of %s", join(names))
+	}
+	return nil
+}
+
+func (o *options) setRounds(text string) error {
+	n, err := strconv.ParseUint(text, 10, 16)
+	if err != nil || n == 0 {
+		return errors.New("want a whole number from 1 to 65535")
+	}
+	o.rounds = uint(n)
+	return nil
+}
+
+func (o *options) setTransport(text string) error {
+	if o.transport.UnmarshalText([]byte(text)) != nil || o.transport == rdmanet.TCP {
+		return errors.New("want shm or rdma")
+	}
+	return nil
+}
+
+func durationFlag(d *time.Duration) func(string) error {
+	return func(text string) (err error) {
+		if *d, err = time.ParseDuration(text); err != nil || *d <= 0 {
+			return errors.New("want a time above zero with its unit, such as 200ms or 2s")
+		}
+		return nil
+	}
+}
+
+// parseList reads "all", or a comma list of the accepted names.
+func parseList[Name ~string](text string, accepted []Name) ([]Name, error) {
+	var list []Name
+	for word := range strings.SplitSeq(strings.ToLower(text), ",") {
+		switch name := Name(strings.TrimSpace(word)); {
+		case name == "all":
+			return accepted, nil
+		case !slices.Contains(accepted, name):
+			return nil, fmt.Errorf("%q is not one of %s, all", name, join(accepted))
+		case !slices.Contains(list, name):
+			list = append(list, name)
+		}
+	}
+	return list, nil
+}
+
+func contenderNames(workloads []trial.Workload) []trial.ContenderName {
+	var names []trial.ContenderName
+	for _, w := range workloads {
+		for _, c := range w.Contenders {
+			if !slices.Contains(names, c.Name) {
+				names = append(names, c.Name)
+			}
+		}
+	}
+	return names
+}
+
+func join[Name ~string](names []Name) string {
+	words := make([]string, len(names))
+	for i, name := range names {
+		words[i] = string(name)
+	}
+	return strings.Join(words, ", ")
+}
