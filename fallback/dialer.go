@@ -134,14 +134,25 @@ func (d *dial) control(ctx context.Context, network, address string, raw syscall
 		return err
 	}
 	d.mu.Lock()
-	over := d.over
-	d.attempts = append(d.attempts, a)
+	late := d.over || ctx.Err() != nil
+	if !late {
+		d.attempts = append(d.attempts, a)
+	}
 	d.mu.Unlock()
-	if over {
+	if late {
 		a.abandon()
-		return context.Canceled
+		return endedError(ctx, network, address)
 	}
 	return nil
+}
+
+// endedError returns package net's own cause for a dial whose context has ended.
+// It would connect before it looked at the context again.
+func endedError(ctx context.Context, network, address string) error {
+	ctx, cancel := context.WithCancel(ctx)
+	cancel()
+	_, err := new(net.Dialer).DialContext(ctx, network, address)
+	return errors.Unwrap(err)
 }
 
 // settle returns the attempt that made the connection, and ends the others.

@@ -1,0 +1,103 @@
+package setup
+
+import (
+	"context"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+var loopback = sock.Loopback(true)
+
+func TestSilentHostCostsOneWaitAndIsFoundAgain(t *testing.T) {
+	r := simRig(t)
+	r.client.settings.SetupTimeout = brief
+	r.network.Mute(loopback, true)
+	r.listen()
+	for range 3 {
+		r.requireFallback(rdmanet.ReasonNoAnswer, rdmanet.ReasonPlainPeer)
+	}
+	assert.LessOrEqual(t, r.client.knocks.Load(), int32(2), "one dial, and perhaps one retry behind it")
+
+	r.network.Mute(loopback, false)
+	r.client.settings = testnet.SimSettings()
+	for deadline := time.Now().Add(testnet.Patience); ; time.Sleep(100 * time.Millisecond) {
+		if client, _ := r.connect(); client.Transport == rdmanet.RDMA {
+			break
+		}
+		require.True(t, time.Now().Before(deadline), "the host was never tried again")
+	}
+}
+
+func TestSilentHostLeavesMostOfTheDeadlineToTCP(t *testing.T) {
+	r := simRig(t)
+	r.client.settings.SetupTimeout = 2 * time.Second
+	r.network.Mute(loopback, true)
+	r.listen()
+	ctx, cancel := context.WithTimeout(t.Context(), 1500*time.Millisecond)
+	defer cancel()
+	client, _ := r.requireWorks(r.keep(r.dialer.Dial(ctx, &r.base, r.client.settings, "tcp", r.listener.Addr().String())))
+	assert.Equal(t, rdmanet.ReasonNoAnswer, client.Code)
+}
+
+func TestPathWithASmallMTUIsFoundAtSetUp(t *testing.T) {
+	r := simRig(t)
+	r.client.settings.SetupTimeout = brief
+	r.network.SetPathMTU(200)
+	r.listen()
+	r.requireFallback(rdmanet.ReasonSetupFailed, rdmanet.ReasonPlainPeer)
+	r.requireFallback(rdmanet.ReasonSetupFailed, rdmanet.ReasonPlainPeer)
+	assert.EqualValues(t, 1, r.client.knocks.Load())
+}
+
+// The simulated fabric sends no packet, whatever the address.
+func TestPublicAddressesAreLeftAloneUnlessListed(t *testing.T) {
+	r := simRig(t)
+	knock := func(address string, onLink bool) reason.Code {
+		target := fabric.Target{Addr: netip.MustParseAddrPort(address), Source: netip.MustParseAddr("10.0.0.1"), OnLink: onLink}
+		_, err := r.client.Knock(t.Context(), target, r.client.settings)
+		require.Error(t, err)
+		return reason.Of(err).Code
+	}
+	assert.Equal(t, reason.NotAllowed, knock("203.0.113.5:80", false))
+	assert.Equal(t, reason.PlainPeer, knock("203.0.113.5:80", true))
+	assert.Equal(t, reason.PlainPeer, knock("10.9.0.5:80", false))
+
+	r.client.settings.Destinations = []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}
+	assert.Equal(t, reason.PlainPeer, knock("203.0.113.5:80", false))
+	assert.Equal(t, reason.NotAllowed, knock("10.9.0.5:80", false))
+}
+
+func TestSeparateNetworksNeedTheMappingOnBothSides(t *testing.T) {
+	toRDMA := func(netip.Addr) netip.Addr { return netip.MustParseAddr("10.7.0.1") }
+	r := simRig(t)
+	r.server.settings.MapAddress = toRDMA
+	r.listen()
+	r.requireFallback(rdmanet.ReasonPlainPeer, rdmanet.ReasonPlainPeer)
+	r.client.settings.MapAddress = toRDMA
+	r.requireAccelerated()
+}
+
+func TestAnnouncedAddressMustBeTheRDMASource(t *testing.T) {
+	r := simRig(t)
+	r.client.redirect = func(t *fabric.Target) { t.Source = netip.MustParseAddr("10.0.0.9") }
+	address := netip.MustParseAddr("10.7.0.1")
+	r.server.settings.MapAddress = func(netip.Addr) netip.Addr { return address }
+	r.client.settings.MapAddress = func(a netip.Addr) netip.Addr {
+		if a.IsLoopback() {
+			return address
+		}
+		return netip.MustParseAddr("10.7.0.9")
+	}
+	r.listen()
+	r.requireFallback(rdmanet.ReasonUntrusted, rdmanet.ReasonUntrusted)
+}

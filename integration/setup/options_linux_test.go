@@ -1,0 +1,141 @@
+package setup
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"os"
+	"regexp"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+type control = func(network, address string, raw syscall.RawConn) error
+
+func setting(set func(fd int) error) control {
+	return func(_, _ string, raw syscall.RawConn) (err error) {
+		controlErr := raw.Control(func(fd uintptr) { err = set(int(fd)) })
+		return cmp.Or(controlErr, err)
+	}
+}
+
+func switchOn(level, name int) control {
+	return setting(func(fd int) error { return unix.SetsockoptInt(fd, level, name, 1) })
+}
+
+var bindToLoopback = setting(func(fd int) error { return unix.BindToDevice(fd, "lo") })
+
+// requireClientFirst is for options that hide a connection until it has data.
+func (r *rig) requireClientFirst() (client, server rdmanet.Info) {
+	dialed, hello := r.dial(r.listener.Addr().String()), testnet.Payload{Seed: 3, Size: 10}
+	require.NoError(r.t, hello.Send(dialed))
+	accepted := r.accept()
+	require.NoError(r.t, hello.Verify(accepted))
+	requireExchange(r.t, dialed, accepted)
+	return rdmanet.Inspect(dialed), rdmanet.Inspect(accepted)
+}
+
+func TestListenerOptionsThatRuleOutADoor(t *testing.T) {
+	for name, option := range map[string]control{
+		"SO_REUSEPORT":     switchOn(unix.SOL_SOCKET, unix.SO_REUSEPORT),
+		"TCP_DEFER_ACCEPT": switchOn(unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT),
+		"SO_BINDTODEVICE":  bindToLoopback,
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := shmRig(t)
+			r.listenWith(&net.ListenConfig{Control: option})
+			client, server := r.requireClientFirst()
+			assert.Equal(t, rdmanet.ReasonPlainPeer, client.Code)
+			assert.Equal(t, rdmanet.ReasonSocketOption, server.Code)
+			assert.ErrorContains(t, server.Reason, name)
+		})
+	}
+}
+
+func TestDialerOptionsThatRuleOutADoor(t *testing.T) {
+	for name, option := range map[string]control{
+		"TCP_FASTOPEN_CONNECT": switchOn(unix.IPPROTO_TCP, unix.TCP_FASTOPEN_CONNECT),
+		"SO_BINDTODEVICE":      bindToLoopback,
+		"bound by a Control":   setting(func(fd int) error { return unix.Bind(fd, &unix.SockaddrInet4{Addr: loopback.As4()}) }),
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := shmRig(t)
+			r.base.Control = option
+			r.listen()
+			client, _ := r.requireClientFirst()
+			assert.Equal(t, rdmanet.ReasonSocketOption, client.Code)
+			assert.ErrorContains(t, client.Reason, name)
+		})
+	}
+}
+
+func TestHarmlessOptionsAreHonoured(t *testing.T) {
+	r := shmRig(t)
+	r.base.Control = switchOn(unix.SOL_SOCKET, unix.SO_REUSEADDR)
+	r.base.SetMultipathTCP(true)
+	r.listenWith(&net.ListenConfig{Control: switchOn(unix.IPPROTO_TCP, unix.TCP_FASTOPEN)})
+	r.requireAccelerated()
+}
+
+func TestControlErrorFailsTheDial(t *testing.T) {
+	r := shmRig(t)
+	r.base.Control = setting(func(int) error { return errInjected })
+	r.listen()
+	_, err := r.dialer.Dial(t.Context(), &r.base, r.client.settings, "tcp", r.listener.Addr().String())
+	require.ErrorIs(t, err, errInjected)
+	assert.Zero(t, r.client.knocks.Load())
+}
+
+func TestLocalAddrIsHonoured(t *testing.T) {
+	r := shmRig(t)
+	r.listen()
+	source := &net.TCPAddr{IP: net.IPv4(127, 0, 0, 9)}
+	r.base.LocalAddr = source
+	c := r.dial(r.listener.Addr().String())
+	client, _ := r.requireWorks(c)
+	assert.Equal(t, rdmanet.SharedMemory, client.Transport, client.Reason)
+	assert.Equal(t, "127.0.0.9", sock.Ends(c).Local.Addr().String())
+
+	plain, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer plain.Close()
+	assert.Equal(t, "127.0.0.9", sock.Ends(r.dial(plain.Addr().String())).Local.Addr().String())
+
+	r.base.LocalAddr = c.LocalAddr() // which is taken
+	_, want := r.base.Dial("tcp", r.listener.Addr().String())
+	_, got := r.dialer.Dial(t.Context(), &r.base, r.client.settings, "tcp", r.listener.Addr().String())
+	require.ErrorIs(t, want, syscall.EADDRINUSE)
+	require.EqualError(t, got, want.Error())
+}
+
+func TestClosedConnectionLeavesNoPortInTimeWait(t *testing.T) {
+	onBothFabrics(t, func(t *testing.T, r *rig) {
+		r.listen()
+		for _, first := range []int{0, 1} {
+			ends := [2]net.Conn{r.dial(r.listener.Addr().String()), r.accept()}
+			require.NotEqual(t, rdmanet.TCP, rdmanet.Inspect(ends[0]).Transport)
+			line := regexp.MustCompile(fmt.Sprintf("0100007F:%04X 0100007F:%04X ",
+				sock.Ends(ends[0]).Local.Port(), sock.Ends(ends[0]).Remote.Port()))
+			listed := func() bool {
+				table, err := os.ReadFile("/proc/net/tcp")
+				return err != nil || line.Match(table)
+			}
+			require.Eventually(t, listed, 10*time.Second, time.Millisecond)
+			payload := testnet.Payload{Seed: 4, Size: 500}
+			require.NoError(t, payload.Send(ends[first]))
+			require.NoError(t, ends[first].Close())
+			require.NoError(t, payload.VerifyAll(ends[1-first]))
+			require.NoError(t, ends[1-first].Close())
+			require.Eventually(t, func() bool { return !listed() }, 10*time.Second, 10*time.Millisecond)
+		}
+	})
+}
