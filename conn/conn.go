@@ -155,7 +155,7 @@ func (c *Conn) option(err error) error {
 // in every method, it also keeps the connection from being collected mid-call.
 func (c *Conn) wrap(op string, err error) error {
 	runtime.KeepAlive(c)
-	if err == nil || err == io.EOF { //nolint:errorlint // only the bare value means the end
+	if err == nil || err == io.EOF {
 		return err
 	}
 	return c.s.opError(op, err)

@@ -137,7 +137,7 @@ func copyThrough(w io.Writer, r io.Reader) (int64, error) {
 }
 
 func ignoreEOF(err error) error {
-	if err == io.EOF { //nolint:errorlint // only the bare value means the end
+	if err == io.EOF {
 		return nil
 	}
 	return err

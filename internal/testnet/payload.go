@@ -79,7 +79,7 @@ func (p Payload) VerifyAll(r io.Reader) error {
 	switch n, err := r.Read(make([]byte, 1)); {
 	case n > 0:
 		return fmt.Errorf("seed %d: the stream goes on after its %d bytes", p.Seed, p.Size)
-	case err != io.EOF: //nolint:errorlint // A wrapped io.EOF is a fault.
+	case err != io.EOF:
 		return fmt.Errorf("seed %d: after all %d bytes, want a bare EOF: %w", p.Seed, p.Size, err)
 	}
 	return nil

@@ -22,8 +22,8 @@ type Fabric struct {
 	Queues Depth
 }
 
-// defaultQueues, with the receives of set-up, fills queues of 64 entries.
-var defaultQueues = Depth{Send: 64, Receive: 64 - setupReceives}
+// defaultQueues, with what set-up adds, fills queues of 64 entries.
+var defaultQueues = Depth{Send: 63, Receive: 64 - setupReceives}
 
 // Transport implements [fabric.Fabric].
 func (f *Fabric) Transport() transport.Kind { return transport.RDMA }

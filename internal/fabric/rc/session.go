@@ -86,7 +86,8 @@ func (s *session) createQueues() (err error) {
 	if err := s.pin(queueMemory); err != nil {
 		return err
 	}
-	depth := Depth{Send: max(s.queues.Send, setupReceives), Receive: s.queues.Receive + setupReceives}
+	// The listener's probe may still hold a slot when the ring starts.
+	depth := Depth{Send: max(s.queues.Send+1, setupReceives), Receive: s.queues.Receive + setupReceives}
 	if s.limits, err = s.qp.Create(depth, s.link); err != nil {
 		return err
 	}
@@ -153,16 +154,20 @@ func (s *session) slot(i int) []byte { return s.mailbox[i*slotSize : (i+1)*slotS
 
 // postAndWait sends one request and waits for the peer's device to take it.
 func (s *session) postAndWait(ctx context.Context, send Send) error {
+	s.postSignalled(send)
+	return s.await(ctx, func() bool { return s.setup.sending == 0 })
+}
+
+func (s *session) postSignalled(send Send) {
 	send.Signal = true
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.setup.sending++
 	if s.err == nil {
 		if err := s.qp.PostSends([]Send{send}); err != nil {
 			s.failLocked(err, 0)
 		}
 	}
-	s.mu.Unlock()
-	return s.await(ctx, func() bool { return s.setup.sending == 0 })
 }
 
 func (s *session) Receive(ctx context.Context, m *fabric.Message) error {
@@ -274,24 +279,25 @@ func (s *session) Attach() error {
 	return nil
 }
 
-// Link sends one full packet each way, the dialer's first. Set-up messages are
-// small, so they get through a path whose MTU is too small for data.
+// Link sends one full packet each way. Set-up messages are small, so they get
+// through a path whose MTU is too small for data.
+//
+// The dialer's goes last, and the listener waits for nothing else. So when the
+// dialer has a link the listener has one too, whatever becomes of the path.
 func (s *session) Link(ctx context.Context) (fabric.Link, error) {
-	probed := func() error { return s.await(ctx, func() bool { return s.setup.probed }) }
-	probe := func() error {
-		return s.postAndWait(ctx, Send{
-			Op: OpWriteImmediate, Data: s.out[:min(s.limits.MTU, maxMTU)], Key: s.outKey,
-			Remote: s.peerRing, RemoteKey: s.peerKey,
-		})
+	probe := Send{
+		Op: OpWriteImmediate, Data: s.out[:min(s.limits.MTU, maxMTU)], Key: s.outKey,
+		Remote: s.peerRing, RemoteKey: s.peerKey,
 	}
-	steps := [...]func() error{probe, probed}
 	if s.role == listener {
-		steps[0], steps[1] = probed, probe
+		s.postSignalled(probe)
 	}
-	for _, step := range steps {
-		if err := step(); err != nil {
-			return nil, reason.Wrap(reason.SetupFailed, fmt.Sprintf("sending %d bytes each way", s.limits.MTU), err)
-		}
+	err := s.await(ctx, func() bool { return s.setup.probed })
+	if err == nil && s.role == dialer {
+		err = s.postAndWait(ctx, probe)
+	}
+	if err != nil {
+		return nil, reason.Wrap(reason.SetupFailed, fmt.Sprintf("sending %d bytes each way", s.limits.MTU), err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
