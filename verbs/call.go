@@ -1,0 +1,117 @@
+package verbs
+
+import (
+	"os"
+	"runtime"
+	"sync"
+	"syscall"
+	"unsafe"
+)
+
+// function is a C function.
+//
+// Its methods are marked uintptrescapes: a Go pointer that is converted to
+// uintptr in their argument list points to the heap and lives through the call.
+type function struct {
+	name    string
+	address uintptr
+}
+
+// argumentPool holds argument lists, which escape to the heap in purego.
+var argumentPool = sync.Pool{New: func() any { return new([3]uintptr) }}
+
+// call calls a function of up to three arguments without allocating.
+//
+//go:uintptrescapes
+func (f function) call(a, b, c uintptr) uintptr {
+	args, _ := argumentPool.Get().(*[3]uintptr)
+	*args = [3]uintptr{a, b, c}
+	result := callC(f.address, args[:])
+	argumentPool.Put(args)
+	return result
+}
+
+// direct is call for a function that returns zero or an error number.
+//
+//go:uintptrescapes
+func (f function) direct(a, b, c uintptr) error {
+	code := int32(f.call(a, b, c))
+	if code == 0 {
+		return nil
+	}
+	return f.failure(syscall.Errno(max(code, -code))) // some providers negate it
+}
+
+// try is call for a function that returns zero, or else sets errno.
+//
+//go:uintptrescapes
+func (f function) try(a, b, c uintptr) syscall.Errno {
+	errno := lockErrno()
+	defer runtime.UnlockOSThread()
+	if int32(f.call(a, b, c)) == 0 {
+		return 0
+	}
+	return nonzero(*errno)
+}
+
+// check calls a function that returns zero, or else sets errno.
+//
+//go:uintptrescapes
+func (f function) check(args ...uintptr) error {
+	errno := lockErrno()
+	defer runtime.UnlockOSThread()
+	if int32(callC(f.address, args)) == 0 {
+		return nil
+	}
+	return f.failure(nonzero(*errno))
+}
+
+// create calls a function that returns a pointer, or else sets errno.
+//
+//go:uintptrescapes
+func (f function) create(args ...uintptr) (uintptr, error) {
+	errno := lockErrno()
+	defer runtime.UnlockOSThread()
+	if p := callC(f.address, args); p != 0 {
+		return p, nil
+	}
+	return 0, f.failure(nonzero(*errno))
+}
+
+func (f function) failure(errno syscall.Errno) error {
+	return os.NewSyscallError(f.name, errno)
+}
+
+// lockErrno locks the goroutine to its thread, and returns that thread's errno,
+// cleared so that no earlier failure is taken for the next.
+func lockErrno() *int32 {
+	runtime.LockOSThread()
+	errno := at[int32](lib.errnoLocation.call(0, 0, 0))
+	*errno = 0
+	return errno
+}
+
+// nonzero covers for a function that fails without setting errno.
+func nonzero(errno int32) syscall.Errno {
+	if errno <= 0 {
+		return syscall.EIO
+	}
+	return syscall.Errno(errno)
+}
+
+// at turns the address of C memory into a pointer.
+func at[T any](address uintptr) *T {
+	return *(**T)(unsafe.Pointer(&address))
+}
+
+// goString copies the string in a C array of characters.
+func goString(chars []int8) string {
+	text := make([]byte, 0, len(chars))
+	for _, c := range chars {
+		if c == 0 {
+			break
+		}
+		text = append(text, byte(c))
+	}
+	return string(text)
+}

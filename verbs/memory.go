@@ -1,0 +1,100 @@
+package verbs
+
+import (
+	"errors"
+	"runtime"
+	"syscall"
+	"unsafe"
+
+	"github.com/go-rdma/rdma/verbs/internal/abi"
+)
+
+// ProtectionDomain joins queue pairs to the memory they may use. A remote key
+// works on every queue pair of its domain, so peers that do not trust each
+// other need a domain each.
+type ProtectionDomain struct {
+	life    lifetime
+	native  uintptr
+	context *Context
+}
+
+// NewProtectionDomain makes a protection domain.
+func (c *Context) NewProtectionDomain() (*ProtectionDomain, error) {
+	if !c.life.acquire() {
+		return nil, ErrClosed
+	}
+	native, err := lib.allocPD.create(c.native)
+	if err != nil {
+		c.life.done()
+		return nil, err
+	}
+	pd := &ProtectionDomain{native: native, context: c}
+	pd.life.destroy = func() error {
+		return errors.Join(lib.deallocPD.direct(native, 0, 0), c.life.release())
+	}
+	return pd, nil
+}
+
+// Close frees the domain, once its regions and queue pairs are closed.
+func (pd *ProtectionDomain) Close() error { return pd.life.close() }
+
+// Access is a set of rights to registered memory. The local device may always read.
+type Access uint32
+
+// The rights. AccessRemoteWrite needs AccessLocalWrite too.
+const (
+	AccessLocalWrite  Access = abi.IBV_ACCESS_LOCAL_WRITE
+	AccessRemoteWrite Access = abi.IBV_ACCESS_REMOTE_WRITE
+)
+
+// LocalKey names a memory region to the local device.
+type LocalKey uint32
+
+// RemoteKey names a memory region in a peer's requests.
+type RemoteKey uint32
+
+// RemoteAddr is an address in a memory region, as a peer's requests give it.
+type RemoteAddr uint64
+
+// MemoryRegion is memory that is pinned and known to a device.
+type MemoryRegion struct {
+	life   lifetime
+	local  LocalKey
+	remote RemoteKey
+	addr   RemoteAddr
+}
+
+// Register pins mem, which counts against RLIMIT_MEMLOCK. It should be whole
+// pages of a mapping of its own, and must stay mapped until the region is closed.
+func (pd *ProtectionDomain) Register(mem []byte, access Access) (*MemoryRegion, error) {
+	if len(mem) == 0 {
+		return nil, lib.regMR.failure(syscall.EINVAL)
+	}
+	if !pd.life.acquire() {
+		return nil, ErrClosed
+	}
+	native, err := lib.regMR.create(pd.native, uintptr(unsafe.Pointer(&mem[0])), uintptr(len(mem)), uintptr(access))
+	if err != nil {
+		pd.life.done()
+		return nil, err
+	}
+	region := at[abi.MR](native)
+	mr := &MemoryRegion{local: LocalKey(region.Lkey), remote: RemoteKey(region.Rkey), addr: RemoteAddr(region.Addr)}
+	mr.life.destroy = func() error {
+		defer runtime.KeepAlive(mem)
+		return errors.Join(lib.deregMR.direct(native, 0, 0), pd.life.release())
+	}
+	return mr, nil
+}
+
+// LocalKey returns the key for this side's requests.
+func (mr *MemoryRegion) LocalKey() LocalKey { return mr.local }
+
+// RemoteKey returns the key for the peer's requests.
+func (mr *MemoryRegion) RemoteKey() RemoteKey { return mr.remote }
+
+// RemoteAddr returns the address of the first byte, for the peer's requests.
+func (mr *MemoryRegion) RemoteAddr() RemoteAddr { return mr.addr }
+
+// Close revokes the keys and unpins the memory.
+func (mr *MemoryRegion) Close() error { return mr.life.close() }

@@ -1,0 +1,68 @@
+package verbs
+
+import (
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strconv"
+	"testing"
+	"time"
+	"unsafe"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/verbs/internal/abi"
+)
+
+func TestLayoutsHaveTheSizesOfC(t *testing.T) {
+	if strconv.IntSize != 64 {
+		t.Skip("the layouts are for 64-bit systems")
+	}
+	assert.EqualValues(t, abi.SizeofWC, unsafe.Sizeof(Completion{}))
+	assert.EqualValues(t, abi.SizeofSendWR, unsafe.Sizeof(abi.SendWR{}))
+	assert.EqualValues(t, abi.SizeofRecvWR, unsafe.Sizeof(abi.RecvWR{}))
+	assert.EqualValues(t, abi.SizeofQPInitAttr, unsafe.Sizeof(abi.QPInitAttr{}))
+	assert.EqualValues(t, abi.SizeofContext, unsafe.Sizeof(abi.Context{}))
+	assert.EqualValues(t, abi.SizeofID, unsafe.Sizeof(abi.ID{}))
+	assert.EqualValues(t, abi.SizeofEvent, unsafe.Sizeof(abi.Event{}))
+}
+
+func TestSocketAddresses(t *testing.T) {
+	for given, want := range map[string]string{
+		"192.0.2.1:258":          "192.0.2.1:258",
+		"[::ffff:192.0.2.1]:258": "192.0.2.1:258",
+		"[2001:db8::1]:65534":    "[2001:db8::1]:65534",
+		"[fe80::1%7]:1":          "[fe80::1%7]:1",
+	} {
+		s, err := newSockaddr(netip.MustParseAddrPort(given))
+		require.NoError(t, err)
+		assert.Equal(t, want, s.addrPort().String())
+	}
+	_, err := newSockaddr(netip.MustParseAddrPort("[fe80::1%no-such-link]:1"))
+	assert.Error(t, err)
+}
+
+func TestAckTimeoutIsRoundedDown(t *testing.T) {
+	const unit = 4096 * time.Nanosecond
+	for timeout, want := range map[time.Duration]uint8{0: 1, unit<<14 - 1: 13, unit << 14: 14, 1000 * time.Hour: 31} {
+		assert.Equal(t, want, ackExponent(timeout), timeout)
+	}
+}
+
+func TestFindDevice(t *testing.T) {
+	class, nodes := t.TempDir(), t.TempDir()
+	require.ErrorIs(t, findDevice(class, nodes), ErrNoDevice)
+	require.NoError(t, os.Mkdir(filepath.Join(class, "mlx5_0"), 0o700))
+	require.ErrorIs(t, findDevice(class, nodes), ErrNoDevice, "a container without the device files")
+	require.NoError(t, os.Mkdir(filepath.Join(nodes, "uverbs0"), 0o700))
+	require.Error(t, findDevice(class, nodes))
+	require.NoError(t, os.WriteFile(filepath.Join(nodes, "uverbs1"), nil, 0o600))
+	require.NoError(t, findDevice(class, nodes), "one device that opens is enough")
+}
+
+func TestAMissingLibrarySaysWhy(t *testing.T) {
+	err := openLibrary("libabsent.so.1", nil)
+	require.Error(t, err)
+	assert.Regexp(t, "libabsent|static build|needs Linux", err.Error())
+}
