@@ -1,0 +1,5 @@
+//go:build !linux
+
+package rdma
+
+func checkMemlock() error { return nil }
