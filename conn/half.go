@@ -29,8 +29,9 @@ const (
 // half is what the reading and the writing side have in common: flags, a
 // deadline, and a way to wait for the peer.
 type half struct {
-	link fabric.Link
-	side fabric.Side
+	link     fabric.Link
+	side     fabric.Side
+	pollCost int
 
 	flags  atomic.Uint32
 	parked atomic.Bool
@@ -50,6 +51,7 @@ type half struct {
 
 func (h *half) init(s *stream, side fabric.Side, tcpDeadline func(time.Time) error) {
 	h.link, h.side, h.tcpDeadline = s.link, side, tcpDeadline
+	h.pollCost = s.traits.PollCost
 	h.spinner = spin.NewWaiter(s.settings.Spin)
 }
 
@@ -81,18 +83,27 @@ func (f flags) interruption() error {
 // longer the ones seen, or for no reason.
 func (h *half) wait(seen flags, until ringbuf.Mark) {
 	h.seen, h.until = seen, until
-	if h.spinner.Spin(h) {
-		return
-	}
+	h.spinner.Wait(h)
+}
+
+// Park implements spin.Poller.
+func (h *half) Park() {
 	h.parked.Store(true)
-	if h.load() == seen {
-		h.link.Park(h.side, until)
+	if h.load() == h.seen {
+		h.link.Park(h.side, h.until)
 	}
 	h.parked.Store(false)
 }
 
 // Ready implements spin.Poller.
-func (h *half) Ready() bool { return h.link.Poll(h.side) >= h.until || h.load() != h.seen }
+func (h *half) Ready(n int) bool {
+	for ; n > 0; n -= h.pollCost {
+		if h.link.Poll(h.side) >= h.until || h.load() != h.seen {
+			return true
+		}
+	}
+	return false
+}
 
 // Polling implements spin.Poller.
 func (h *half) Polling(on bool) { h.link.Polling(on) }

@@ -40,6 +40,8 @@ type Traits struct {
 	// Chunk is how much to copy before telling the peer, so that its work
 	// overlaps ours.
 	Chunk int
+	// PollCost is about how many looks at memory take as long as one Poll.
+	PollCost int
 }
 
 // Link carries a ring each way and the marks that say how full they are.

@@ -1,38 +1,168 @@
-// Package spin decides how long a blocked call polls before it sleeps.
+// Package spin decides how a blocked call waits: by polling, by polling while it
+// yields the processor, or by sleeping.
+//
+// A plain spin holds the processor that the goroutine just woken, or the peer,
+// needs to produce the answer. So each waiter keeps an account of what polling
+// has saved and wasted, and polls only while that pays.
 package spin
 
 import (
 	"runtime"
+	"sync/atomic"
 	"time"
 )
 
-// Waiter holds what the calls on one side of a connection have learnt.
-type Waiter struct {
-	limit time.Duration
-}
+const (
+	// saving is about what a sleep and a wake-up cost, and so what a wait that
+	// ends while polling earns.
+	saving = 10 * time.Microsecond
+	// maxCredit lets a busy waiter ride out a few pauses of its peer.
+	maxCredit = 2 * time.Millisecond
+	// penalty is how many times longer a waiter keeps from polling than it has
+	// overdrawn its account. It bounds the share of time that is wasted.
+	penalty = 32
+	// maxYielding is the most goroutines that poll and yield at once. Each is a
+	// turn that a goroutine with real work has to wait.
+	maxYielding = 128
 
-// NewWaiter returns a waiter that polls for limit at most.
-func NewWaiter(limit time.Duration) Waiter { return Waiter{limit: limit} }
+	// tightPolls take about a microsecond, in which a peer that is polling too
+	// can answer.
+	tightPolls = 400
+	// maxTightPause is the most waits that go without tight polling once it has failed.
+	maxTightPause = 256
+	// maxTightRun is the most waits in a row that end without a yield.
+	maxTightRun = 256
+	// threadYieldEvery is how many yields to other goroutines go with one to other threads.
+	threadYieldEvery = 4
+)
 
-// Poller is what a Waiter polls.
+// Poller is what a Waiter waits for.
 type Poller interface {
 	// Polling brackets the calls to Ready.
 	Polling(on bool)
-	// Ready reports whether the wait is over.
-	Ready() bool
+	// Ready polls for as long as n looks at memory take, at least once, and
+	// reports whether the wait is over.
+	Ready(n int) bool
+	// Park sleeps until the wait may be over.
+	Park()
 }
 
-// Spin polls p and reports whether it became ready.
-func (w *Waiter) Spin(p Poller) bool {
-	if w.limit == 0 {
-		return false
+// Waiter holds what the calls on one side of a connection have learnt. One call
+// at a time uses it.
+type Waiter struct {
+	limit time.Duration
+
+	credit     time.Duration // polling goes on while there is some
+	bannedTill time.Duration
+	shortWaits int // in a row, among those that slept
+
+	tightRun, tightPause, tightSkip int
+}
+
+// NewWaiter returns a waiter that polls for limit at most. Under a CPU quota,
+// where time spent polling is taken from real work, it polls no longer than a
+// sleep would cost.
+func NewWaiter(limit time.Duration) Waiter {
+	if limit > saving && underQuota() {
+		limit = saving
 	}
-	p.Polling(true)
-	defer p.Polling(false)
-	for start := time.Now(); time.Since(start) < w.limit; runtime.Gosched() {
-		if p.Ready() {
-			return true
+	return Waiter{limit: limit, credit: limit}
+}
+
+var (
+	epoch    = time.Now()
+	yielding atomic.Int32
+)
+
+func now() time.Duration { return time.Since(epoch) }
+
+// Wait returns when p is ready, or when its Park does.
+func (w *Waiter) Wait(p Poller) {
+	if w.limit == 0 {
+		p.Park()
+		return
+	}
+	if w.credit > 0 {
+		p.Polling(true)
+		ready := w.pollTightly(p) || w.pollYielding(p)
+		p.Polling(false)
+		if ready {
+			return
 		}
 	}
-	return false
+	w.sleep(p)
+}
+
+func (w *Waiter) earn() { w.credit = min(w.credit+saving, maxCredit+w.limit) }
+
+func (w *Waiter) spend(wasted, at time.Duration) {
+	if w.credit -= wasted; w.credit <= 0 {
+		w.bannedTill, w.credit, w.shortWaits = at-penalty*w.credit, 0, 0
+	}
+}
+
+// sleep parks, and takes up polling again once waits are short.
+func (w *Waiter) sleep(p Poller) {
+	if w.credit > 0 {
+		p.Park()
+		return
+	}
+	start := now()
+	p.Park()
+	// A wait that slept includes the wake-up of both sides.
+	if end := now(); end-start > 2*w.limit {
+		w.shortWaits = 0
+	} else if w.shortWaits++; w.shortWaits >= 2 && end > w.bannedTill {
+		w.credit = w.limit / 2
+	}
+}
+
+func (w *Waiter) pollTightly(p Poller) bool {
+	if w.tightSkip > 0 {
+		w.tightSkip--
+		return false
+	}
+	if !p.Ready(tightPolls) {
+		w.tightSkip = w.tightPause
+		w.tightPause = min(2*w.tightPause+1, maxTightPause)
+		return false
+	}
+	w.tightPause /= 2
+	w.earn()
+	if w.tightRun++; w.tightRun == maxTightRun {
+		w.tightRun = 0
+		return w.pollYielding(p)
+	}
+	return true
+}
+
+func (w *Waiter) pollYielding(p Poller) bool {
+	crowd := yielding.Add(1)
+	defer yielding.Add(-1)
+	if crowd > maxYielding {
+		return false
+	}
+	start := now()
+	breathe(start, int(crowd))
+	for turn := 1; ; turn++ {
+		runtime.Gosched()
+		if p.Ready(1) {
+			w.earn()
+			return true
+		}
+		at := now()
+		if at-start > w.limit {
+			w.spend(w.limit, at)
+			return false
+		}
+		if turn%threadYieldEvery == 0 {
+			// The peer may be waiting for this core. So may a thread that will
+			// keep it for milliseconds, which a sleeper would have been let in ahead of.
+			yieldThread()
+			if back := now(); back-at > w.limit {
+				w.spend(back-at, back)
+				return false
+			}
+		}
+	}
 }

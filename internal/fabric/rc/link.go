@@ -72,7 +72,7 @@ func signal(c chan<- struct{}) {
 }
 
 func (l *link) Traits() fabric.Traits {
-	return fabric.Traits{Transport: transport.RDMA, Device: l.qp.Device(), Chunk: chunk}
+	return fabric.Traits{Transport: transport.RDMA, Device: l.qp.Device(), Chunk: chunk, PollCost: 16}
 }
 
 func (l *link) Rings() (out, in []byte) { return l.out, l.in }

@@ -39,7 +39,7 @@ func newLink(mem []byte, size ringbuf.Size, r role, socket *os.File, raw syscall
 }
 
 func (l *link) Traits() fabric.Traits {
-	return fabric.Traits{Transport: transport.SharedMemory, Direct: true, Chunk: chunk}
+	return fabric.Traits{Transport: transport.SharedMemory, Direct: true, Chunk: chunk, PollCost: 1}
 }
 
 func (l *link) Rings() (out, in []byte) { return l.out, l.in }

@@ -1,0 +1,80 @@
+package spin
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+)
+
+// peer answers after some polls, or never. It counts how it is waited for.
+type peer struct {
+	after          int // calls of Ready; negative for never
+	sleep          time.Duration
+	calls          int
+	polled, parked int
+	tight          int
+}
+
+func (p *peer) Polling(on bool) {
+	if on {
+		p.polled++
+		p.calls = 0
+	}
+}
+
+func (p *peer) Ready(n int) bool {
+	if n > 1 {
+		p.tight++
+		return p.after == 0
+	}
+	p.calls++
+	return p.after >= 0 && p.calls >= p.after
+}
+
+func (p *peer) Park() {
+	p.parked++
+	time.Sleep(p.sleep)
+}
+
+func wait(w Waiter, p *peer, times int) Waiter {
+	for range times {
+		w.Wait(p)
+	}
+	return w
+}
+
+func TestSwitchedOffNeverPolls(t *testing.T) {
+	p := &peer{}
+	wait(NewWaiter(0), p, 10)
+	assert.Equal(t, peer{parked: 10}, *p)
+}
+
+func TestPromptPeerIsNeverSleptFor(t *testing.T) {
+	p := &peer{}
+	wait(Waiter{limit: time.Hour, credit: time.Hour}, p, 1000)
+	assert.Zero(t, p.parked)
+	assert.Equal(t, 1000, p.tight)
+}
+
+func TestTightPollingIsDroppedWhereItFails(t *testing.T) {
+	p := &peer{after: 2}
+	wait(Waiter{limit: time.Hour, credit: time.Hour}, p, 1000)
+	assert.Zero(t, p.parked)
+	assert.Less(t, p.tight, 15)
+}
+
+func TestSlowPeerIsPolledForOnce(t *testing.T) {
+	p := &peer{after: -1, sleep: time.Millisecond}
+	w := wait(NewWaiter(50*time.Microsecond), p, 20)
+	assert.Equal(t, 1, p.polled)
+	assert.Equal(t, 20, p.parked)
+
+	// It is polled for again once it has become quick.
+	p = &peer{}
+	for deadline := time.Now().Add(time.Minute); p.polled == 0 && time.Now().Before(deadline); {
+		w = wait(w, p, 1)
+	}
+	assert.Positive(t, p.polled)
+	assert.GreaterOrEqual(t, p.parked, 2)
+}

@@ -1,0 +1,9 @@
+//go:build !linux
+
+package spin
+
+// Only Linux has links to wait for.
+
+func yieldThread()     {}
+func awaitPoller()     {}
+func underQuota() bool { return false }
