@@ -5,15 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/netip"
 	"os"
+	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
 
-	"github.com/go-rdma/rdma/bench/internal/host"
 	"github.com/go-rdma/rdma/bench/internal/report"
 	"github.com/go-rdma/rdma/bench/internal/runner"
 	"github.com/go-rdma/rdma/bench/internal/trial"
@@ -38,12 +36,14 @@ func measure(ctx context.Context, args []string, stdout, stderr io.Writer) error
 		Command: commandLine(args), Started: time.Now().UTC().Truncate(time.Second), Machine: trial.ThisMachine(),
 		Settings: report.Settings{Route: plan.Route, Rounds: o.rounds, WarmUp: o.warmUp, Duration: o.duration, Profiled: o.profiles != ""},
 	}
-	plan.Server, plan.Address = host.Local{}, netip.MustParseAddr("127.0.0.1")
-	for _, w := range o.workloads {
-		w.Contenders = slices.DeleteFunc(w.Contenders, func(c trial.Contender) bool {
-			return o.contenders != nil && !slices.Contains(o.contenders, c.Name)
-		})
-		plan.Workloads = append(plan.Workloads, w)
+	if err := arrange(ctx, o, plan, r); err != nil {
+		return err
+	}
+	if o.profiles != "" {
+		r.Notes = append(r.Notes, "The figures include the profiler's time and allocations.")
+	}
+	for _, note := range r.Notes {
+		fmt.Fprintln(stderr, note)
 	}
 	for _, folder := range []string{o.out, o.profiles} {
 		if folder != "" {
@@ -64,7 +64,21 @@ func measure(ctx context.Context, args []string, stdout, stderr io.Writer) error
 		r.Add(heat)
 	}
 	err = errors.Join(err, r.WriteMarkdown(stdout))
+	if o.out != "" {
+		err = errors.Join(err, save(r, o.out))
+	}
 	return err
+}
+
+func save(r *report.Report, folder string) error {
+	write := func(name string, format func(io.Writer) error) error {
+		f, err := os.Create(filepath.Join(folder, name))
+		if err != nil {
+			return err
+		}
+		return errors.Join(format(f), f.Close())
+	}
+	return errors.Join(write("results.md", r.WriteMarkdown), write("results.json", r.WriteJSON), r.WritePlots(folder))
 }
 
 func list(out io.Writer, workloads []trial.Workload) error {

@@ -21,6 +21,11 @@ const usage = `Usage:
   bench serve -listen ADDR  be the server for another host
   bench -peer ADDR [flags]  measure against that server
 
+Between two hosts, ADDR is the server's address on the RDMA network. Trials use
+further ports of that address, which the kernel chooses. An ib_write_bw without
+--bind_source_ip waits for its client on every RDMA device. ucx_perftest, which
+runs on one host only, does so on every TCP address.
+
 Tables go to standard output and progress to standard error. Under
 "go -C bench run .", a relative path starts in the bench folder.
 `

@@ -27,13 +27,28 @@ func Start(cmd *exec.Cmd, cores uint) error {
 	if err := unix.SchedGetaffinity(0, &all); err != nil {
 		return err
 	}
-	for cpu := 0; some.Count() < min(int(cores), all.Count()); cpu++ {
-		if all.IsSet(cpu) {
-			some.Set(cpu)
-		}
+	for _, core := range members(&all)[:min(int(cores), all.Count())] {
+		some.Set(core)
 	}
 	if err := unix.SchedSetaffinity(0, &some); err != nil {
 		return err
 	}
 	return errors.Join(cmd.Start(), unix.SchedSetaffinity(0, &all))
+}
+
+// Cores returns the numbers of the cores that this process may use.
+func Cores() ([]int, error) {
+	var set unix.CPUSet
+	err := unix.SchedGetaffinity(0, &set)
+	return members(&set), err
+}
+
+func members(set *unix.CPUSet) []int {
+	var cores []int
+	for core := 0; len(cores) < set.Count(); core++ {
+		if set.IsSet(core) {
+			cores = append(cores, core)
+		}
+	}
+	return cores
 }

@@ -7,5 +7,10 @@ import (
 	"os/exec"
 )
 
+var errSystem = errors.New("the benchmark runs on Linux only")
+
 // Start fails, since there is nothing but TCP to measure here.
-func Start(*exec.Cmd, uint) error { return errors.New("the benchmark runs on Linux only") }
+func Start(*exec.Cmd, uint) error { return errSystem }
+
+// Cores fails as Start does.
+func Cores() ([]int, error) { return nil, errSystem }

@@ -1,4 +1,3 @@
-// Package host starts workers, on this machine or through "bench serve" on another.
 package host
 
 import (
@@ -12,12 +11,6 @@ import (
 	"github.com/go-rdma/rdma/bench/internal/trial"
 	"github.com/go-rdma/rdma/bench/internal/worker"
 )
-
-// Host is a machine that runs workers.
-type Host interface {
-	// Start returns the link to a new worker, which ends with the link or with ctx.
-	Start(ctx context.Context, c trial.Condition) (io.ReadWriteCloser, error)
-}
 
 // Local is this machine.
 type Local struct{}

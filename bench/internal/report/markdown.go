@@ -17,7 +17,8 @@ func (r *Report) WriteMarkdown(w io.Writer) error {
 	if r.Peer != nil {
 		fmt.Fprintf(&b, "- Server: %v\n", r.Peer)
 	}
-	fmt.Fprintf(&b, "- Medians of %d × %v. A ratio divides rates of the same round (min to max). Costs are of both processes.\n",
+	fmt.Fprintf(&b, "- Medians of %d × %v. A ratio divides rates of the same round (min to max).\n"+
+		"- Latency is the whole round trip, payload is that of one direction, and costs are of both processes.\n",
 		r.Settings.Rounds, r.Settings.Duration)
 	for _, note := range r.Notes {
 		fmt.Fprintf(&b, "- %s\n", note)
@@ -69,7 +70,7 @@ func rivals(rows []Row) table {
 }
 
 func verbs(rows []Row) table {
-	t := table{{"Workload", "Contender", "Both ends, per", "Verbs calls", "Work requests", "Completions", "Wake-ups"}}
+	t := table{{"Workload", "Contender", "Both ends, per", "Verbs calls", "Work requests, send and receive", "Completions", "Wake-ups"}}
 	for _, row := range rows {
 		add := func(per string, v *Verbs) {
 			if v != nil {

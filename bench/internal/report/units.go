@@ -3,6 +3,7 @@ package report
 import (
 	"math"
 	"strconv"
+	"strings"
 )
 
 // digits gives v to three significant digits, or as a whole number if it has more.
@@ -21,6 +22,9 @@ func scaled(v float64, units ...string) string {
 	}
 	return digits(v) + units[0]
 }
+
+// withoutZeros shortens a power of ten from "1.00 ms" to "1 ms".
+var withoutZeros = strings.NewReplacer(".00 ", " ", ".0 ", " ").Replace
 
 func count(v float64) string { return scaled(v, "", " k", " M", " G") }
 

@@ -16,6 +16,10 @@ import (
 // emulated machines.
 const grace = 2 * time.Minute
 
+// maxGrowth bounds the step from one count to the next, since a very short run
+// says little about the rate.
+const maxGrowth = 100
+
 // entry is one contender in one heat.
 type entry struct {
 	plan      *Plan
@@ -28,14 +32,11 @@ type entry struct {
 // calibrate finds how many operations fill a trial, for a contender that has to
 // be told.
 func (e *entry) calibrate(ctx context.Context) error {
-	least := e.contender.MinCount
-	for e.count = least; e.count > 0; {
+	for e.count = e.contender.MinCount; e.count > 0; {
 		result, err := e.run(ctx, 0)
 		if err != nil {
 			return err
 		}
-		fill := uint64(result.Rate() * e.plan.Duration.Seconds())
-		e.count = max(least, min(fill, 200*e.count, trial.MaxCount))
 		if result.Elapsed >= e.plan.Duration/10 || e.count == trial.MaxCount {
 			break
 		}
@@ -52,11 +53,17 @@ func (e *entry) run(ctx context.Context, round uint) (trial.Result, error) {
 	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
+	if err == nil && e.count > 0 {
+		// The count only grows, so that one slow trial cannot make the next too
+		// short to show what the contender can do.
+		fill := uint64(result.Rate() * e.plan.Duration.Seconds())
+		e.count = max(e.count, min(fill, maxGrowth*e.count, trial.MaxCount))
+	}
 	return result, err
 }
 
 func (e *entry) play(ctx context.Context, round uint) (trial.Result, error) {
-	server, listening, err := start(ctx, e.plan.Server, e.job(worker.Server, round))
+	server, listening, err := host.Run(ctx, e.plan.Server, e.job(worker.Server, round))
 	if err != nil {
 		return trial.Result{}, err
 	}
@@ -64,7 +71,7 @@ func (e *entry) play(ctx context.Context, round uint) (trial.Result, error) {
 
 	job := e.job(worker.Client, round)
 	job.Server, job.WarmUp, job.Duration = listening.Address, e.plan.WarmUp, e.plan.Duration
-	client, _, err := start(ctx, host.Local{}, job)
+	client, _, err := host.Run(ctx, host.Local{}, job)
 	if err != nil {
 		return trial.Result{}, errors.Join(err, complaint(server))
 	}
@@ -115,17 +122,4 @@ func (e *entry) job(role worker.Role, round uint) worker.Job {
 func complaint(server *worker.Handle) error {
 	_, err := server.Do(worker.End)
 	return err
-}
-
-func start(ctx context.Context, h host.Host, job worker.Job) (*worker.Handle, worker.Reply, error) {
-	link, err := h.Start(ctx, job.Condition)
-	if err != nil {
-		return nil, worker.Reply{}, err
-	}
-	return worker.Assign(link, job)
-}
-
-func startHog(ctx context.Context, h host.Host) (*worker.Handle, error) {
-	hog, _, err := start(ctx, h, worker.Job{Role: worker.Hog, Condition: trial.Hog})
-	return hog, err
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/go-rdma/rdma/bench/internal/host"
 	"github.com/go-rdma/rdma/bench/internal/trial"
+	"github.com/go-rdma/rdma/bench/internal/worker"
 )
 
 // Plan is what to run, and where.
@@ -61,7 +62,7 @@ func (p *Plan) runHeat(ctx context.Context, heat Heat) error {
 			hosts = append(hosts, p.Server)
 		}
 		for _, h := range hosts {
-			hog, err := startHog(ctx, h)
+			hog, _, err := host.Run(ctx, h, worker.Job{Role: worker.Hog, Condition: trial.Hog})
 			if err != nil {
 				return err
 			}
@@ -69,9 +70,9 @@ func (p *Plan) runHeat(ctx context.Context, heat Heat) error {
 		}
 	}
 
-	var entries []entry
+	var entries []*entry
 	for _, c := range heat.Workload.Contenders {
-		e := entry{plan: p, workload: heat.Workload.Name, contender: c, condition: heat.Condition}
+		e := &entry{plan: p, workload: heat.Workload.Name, contender: c, condition: heat.Condition}
 		if err := e.calibrate(ctx); err != nil {
 			return fmt.Errorf("%s: %w", c.Name, err)
 		}

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/go-rdma/rdma/bench/internal/network"
+	"github.com/go-rdma/rdma/bench/internal/peer"
 	"github.com/go-rdma/rdma/bench/internal/trial"
 	"github.com/go-rdma/rdma/bench/internal/workload"
 	"github.com/go-rdma/rdma/internal/settings"
@@ -56,6 +57,12 @@ func connections() []trial.Workload {
 func echo(size settings.Size, overTCP float64) trial.Workload {
 	w := established(sized("echo", size), fmt.Sprintf("%v echo", size), workload.Echo(size, 1), overTCP)
 	w.Plot = roundTripPlot
+	addPeer(&w, peer.UCXEcho(size), 1)
+	if size == small {
+		addPeer(&w, peer.RStreamEcho(size), 1/1.1)
+	} else {
+		addPeer(&w, peer.RStreamEcho(size), 0)
+	}
 	return w
 }
 
@@ -63,7 +70,24 @@ func echo(size settings.Size, overTCP float64) trial.Workload {
 func oneWay(name trial.WorkloadName, size settings.Size, overTCP float64) trial.Workload {
 	w := established(name, fmt.Sprintf("%v writes one way, %[1]v reads", size), workload.OneWay(size, size), overTCP)
 	w.Plot = bandwidthPlot
+	addPeer(&w, peer.UCXOneWay(size), 1)
+	if size >= bulk {
+		addPeer(&w, peer.WriteBWOneWay(size), 0.9)
+	}
 	return w
+}
+
+// addPeer adds an outside program, with the multiple of its rate that rdmanet
+// should reach in the default condition.
+func addPeer(w *trial.Workload, program trial.Contender, least float64) {
+	w.Contenders = append(w.Contenders, program)
+	others := w.Target
+	w.Target = func(rival trial.ContenderName, t rdmanet.Transport, c trial.Condition) float64 {
+		if rival == program.Name && c == trial.Default {
+			return least
+		}
+		return others(rival, t, c)
+	}
 }
 
 func sized(kind string, size settings.Size) trial.WorkloadName {

@@ -73,6 +73,9 @@ type Contender struct {
 	Audit func(Setup) (Label, error)
 }
 
+// RunsOn reports whether the contender can run on a route.
+func (c Contender) RunsOn(r Route) bool { return c.Suits == nil || c.Suits(r) }
+
 // Address is where a server listens, in the form that its client needs.
 type Address string
 
@@ -120,4 +123,4 @@ type Result struct {
 }
 
 // MaxCount bounds Setup.Count.
-const MaxCount = 1 << 30
+const MaxCount = 100_000_000

@@ -43,9 +43,12 @@ type worker struct {
 }
 
 func (w *worker) prepare() (reply Reply, err error) {
-	if w.job.Role == Hog {
+	switch w.job.Role {
+	case Hog:
 		go hog()
 		return reply, nil
+	case Surveyor:
+		return Reply{Survey: survey()}, nil
 	}
 	if w.contender, err = suite.Find(w.job.Workload, w.job.Contender); err != nil {
 		return reply, err
@@ -87,6 +90,21 @@ func (w *worker) send(r Reply) {
 
 // fail reports err and ends the process.
 func (w *worker) fail(err error) { w.send(Reply{Error: err.Error()}) }
+
+func survey() Survey {
+	s := Survey{Machine: trial.ThisMachine(), Lacks: make(map[trial.ContenderName]string)}
+	for _, w := range suite.All() {
+		for _, c := range w.Contenders {
+			if c.Installed == nil {
+				continue
+			}
+			if err := c.Installed(); err != nil {
+				s.Lacks[c.Name] = err.Error()
+			}
+		}
+	}
+	return s
+}
 
 func hog() {
 	for { //nolint:revive,staticcheck // Burning a core is the job.

@@ -6,10 +6,12 @@
 package worker
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 
 	"github.com/go-rdma/rdma/bench/internal/trial"
@@ -20,9 +22,10 @@ type Role string
 
 // The roles.
 const (
-	Server Role = "server"
-	Client Role = "client"
-	Hog    Role = "hog"
+	Server   Role = "server"
+	Client   Role = "client"
+	Hog      Role = "hog"
+	Surveyor Role = "surveyor"
 )
 
 // Job tells a worker what to be. The reply comes once a server listens, or a
@@ -55,9 +58,17 @@ const (
 type Reply struct {
 	Error   string        `json:",omitzero"`
 	Address trial.Address `json:",omitzero"` // from a server, to its Job
+	Survey  Survey        `json:",omitzero"` // from a surveyor, to its Job
 	Timing  trial.Timing  `json:",omitzero"` // to Run
 	Usage   trial.Usage   `json:",omitzero"` // to End
 	Label   trial.Label   `json:",omitzero"` // to End
+}
+
+// Survey describes a host.
+type Survey struct {
+	Machine trial.Machine
+	// Lacks says why a contender cannot run there.
+	Lacks map[trial.ContenderName]string
 }
 
 // Handle controls a worker, on this host or another. Close ends the worker.
@@ -88,13 +99,12 @@ func (h *Handle) Do(step Step) (Reply, error) { return h.await(h.out.Encode(step
 func (h *Handle) await(sendErr error) (Reply, error) {
 	var reply Reply
 	if err := h.in.Decode(&reply); err != nil {
-		return reply, fmt.Errorf("%s: %w: %w", h.role, ErrGone, errors.Join(err, sendErr))
+		return reply, fmt.Errorf("no reply from the %s: %w", h.role, cmp.Or(sendErr, err))
 	}
 	if reply.Error != "" {
-		return reply, fmt.Errorf("%s: %s", h.role, reply.Error)
+		// An error that was relayed from another host names the role already.
+		prefix := string(h.role) + ": "
+		return reply, errors.New(prefix + strings.TrimPrefix(reply.Error, prefix))
 	}
 	return reply, nil
 }
-
-// ErrGone says that a worker ended without giving a reason.
-var ErrGone = errors.New("the process is gone")

@@ -1,0 +1,121 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"image/color"
+	"math"
+	"path/filepath"
+	"slices"
+
+	"gonum.org/v1/plot"
+	"gonum.org/v1/plot/font"
+	"gonum.org/v1/plot/plotter"
+	"gonum.org/v1/plot/vg"
+	"gonum.org/v1/plot/vg/draw"
+
+	"github.com/go-rdma/rdma/bench/internal/trial"
+	"github.com/go-rdma/rdma/internal/settings"
+)
+
+const plotWidth, plotHeight vg.Length = 480, 300
+
+// looks tell lines apart, also without colour. The colours are Okabe and Ito's.
+var looks = []struct {
+	color color.RGBA
+	shape draw.GlyphDrawer
+}{
+	{color.RGBA{0x00, 0x72, 0xb2, 0xff}, draw.CircleGlyph{}},
+	{color.RGBA{0xd5, 0x5e, 0x00, 0xff}, draw.BoxGlyph{}},
+	{color.RGBA{0x00, 0x9e, 0x73, 0xff}, draw.PyramidGlyph{}},
+	{color.RGBA{0xcc, 0x79, 0xa7, 0xff}, draw.CrossGlyph{}},
+	{color.RGBA{0xe6, 0x9f, 0x00, 0xff}, draw.RingGlyph{}},
+}
+
+// chart is a plot under one condition.
+type chart struct {
+	trial.Plot
+	condition trial.Condition
+}
+
+// WritePlots writes an SVG file for each plot and condition that was run at two
+// sizes or more.
+func (r *Report) WritePlots(folder string) error {
+	charts := make(map[chart][]Row)
+	for _, row := range r.Rows {
+		if c := (chart{row.Workload.Plot, row.Condition}); c.File != "" {
+			charts[c] = append(charts[c], row)
+		}
+	}
+	for c, rows := range charts {
+		slices.SortStableFunc(rows, func(a, b Row) int { return cmp.Compare(a.Workload.Size, b.Workload.Size) })
+		if rows[0].Workload.Size == rows[len(rows)-1].Workload.Size {
+			continue
+		}
+		if c.condition != trial.Default {
+			c.File += "-" + string(c.condition)
+			c.Title += ", " + string(c.condition)
+		}
+		p, err := c.draw(rows)
+		if err == nil {
+			err = p.Save(plotWidth, plotHeight, filepath.Join(folder, c.File+".svg"))
+		}
+		if err != nil {
+			return fmt.Errorf("plot %s: %w", c.File, err)
+		}
+	}
+	return nil
+}
+
+// draw plots rows that are sorted by size, on logarithmic axes.
+func (c chart) draw(rows []Row) (*plot.Plot, error) {
+	p := plot.New()
+	p.Title.Text, p.X.Label.Text = c.Title, "Message size"
+	value, unit := Row.bytesPerSecond, bandwidth
+	if c.Axis == trial.TimePerOp {
+		value, unit = func(row Row) float64 { return 1e9 / row.Rate.Median }, nanoseconds
+		p.Legend.Top, p.Legend.Left, p.Legend.XOffs = true, true, 10
+	}
+	for _, style := range []*draw.TextStyle{&p.Title.TextStyle, &p.X.Label.TextStyle, &p.X.Tick.Label, &p.Y.Tick.Label, &p.Legend.TextStyle} {
+		style.Font = font.Font{Typeface: "Liberation", Variant: "Sans", Size: 10}
+	}
+	p.Title.TextStyle.Font.Size, p.Title.Padding = 12, 6
+	grid := plotter.NewGrid()
+	grid.Vertical.Color, grid.Horizontal.Color = color.Gray{Y: 0xe4}, color.Gray{Y: 0xe4}
+	p.Add(grid)
+
+	var names []string
+	var sizes plot.ConstantTicks
+	points := make(map[string]plotter.XYs)
+	for _, row := range rows {
+		name, size := row.who(), row.Workload.Size
+		if points[name] == nil {
+			names = append(names, name)
+		}
+		points[name] = append(points[name], plotter.XY{X: float64(size), Y: value(row)})
+		sizes = append(sizes, sizeTick(size))
+	}
+	for i, name := range names {
+		line, marks, err := plotter.NewLinePoints(points[name])
+		if err != nil {
+			return nil, err
+		}
+		look := looks[i%len(looks)]
+		line.Color, line.Width, marks.Color, marks.Shape = look.color, 1.5, look.color, look.shape
+		p.Add(line, marks)
+		p.Legend.Add(name, line, marks)
+	}
+
+	p.X.Scale, p.X.Tick.Marker = plot.LogScale{}, slices.Compact(sizes)
+	low, high := int(math.Floor(math.Log10(p.Y.Min))), int(math.Floor(math.Log10(p.Y.Max)))+1
+	var decades plot.ConstantTicks
+	for power := low; power <= high; power++ {
+		decades = append(decades, plot.Tick{Value: math.Pow10(power), Label: withoutZeros(unit(math.Pow10(power)))})
+	}
+	p.Y.Scale, p.Y.Tick.Marker, p.Y.Min, p.Y.Max = plot.LogScale{}, decades, math.Pow10(low), math.Pow10(high)
+	return p, nil
+}
+
+func sizeTick(size settings.Size) plot.Tick {
+	return plot.Tick{Value: float64(size), Label: size.String()}
+}

@@ -1,0 +1,166 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/bench/internal/host"
+	"github.com/go-rdma/rdma/bench/internal/report"
+	"github.com/go-rdma/rdma/bench/internal/trial"
+	"github.com/go-rdma/rdma/bench/internal/worker"
+	"github.com/go-rdma/rdma/internal/lab"
+)
+
+// envTool makes the test binary the tool itself.
+const envTool = "BENCH_TEST_TOOL"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(envTool) != "" || len(os.Args) == 2 && os.Args[1] == worker.Argument {
+		main()
+		return
+	}
+	m.Run()
+}
+
+// smoke runs the tool briefly, and returns its report and the folder with its files.
+func smoke(t *testing.T, args ...string) (r report.Report, folder string) {
+	t.Helper()
+	folder = t.TempDir()
+	args = append([]string{"-rounds", "1", "-duration", "2ms", "-out", folder}, args...)
+	require.NoError(t, run(t.Context(), args, io.Discard, t.Output()))
+	b, err := os.ReadFile(filepath.Join(folder, "results.json"))
+	require.NoError(t, err)
+	require.NoError(t, json.Unmarshal(b, &r))
+	return r, folder
+}
+
+func TestEveryShapeRunsOnSharedMemory(t *testing.T) {
+	r, folder := smoke(t, "-workloads", "^(echo-(64B|1MiB)|write|grpc|http|yamux|dial)", "-contenders", "rdmanet,tcp")
+	assert.Len(t, r.Rows, 2*15)
+	for _, row := range r.Rows {
+		want := trial.SharedMemory
+		if row.Contender == "tcp" || row.Workload.Name == "dial-plain" {
+			want = trial.TCP
+		}
+		assert.Equal(t, want, row.Label, row.Workload.Name)
+		assert.Positive(t, row.Rounds[0].Ops)
+		if row.Contender == "rdmanet" {
+			assert.NotNil(t, row.Baseline.Target, row.Workload.Name)
+		}
+	}
+	for _, name := range []string{"results.md", "round-trip.svg"} {
+		b, err := os.ReadFile(filepath.Join(folder, name))
+		require.NoError(t, err)
+		assert.Contains(t, string(b), "rdmanet (shm)")
+	}
+}
+
+func TestConditions(t *testing.T) {
+	r, _ := smoke(t, "-workloads", "^echo-64B$", "-contenders", "rdmanet,unix", "-conditions", "all")
+	assert.Len(t, r.Rows, 2*len(trial.Conditions()))
+}
+
+func TestContendersRotate(t *testing.T) {
+	var progress strings.Builder
+	args := []string{"-workloads", "^echo-64B$", "-contenders", "tcp,unix", "-rounds", "2", "-duration", "1ms"}
+	require.NoError(t, run(t.Context(), args, io.Discard, &progress))
+	assert.Regexp(t, `round 1/2: +tcp .* unix .*\n +round 2/2: +unix .* tcp`, progress.String())
+}
+
+func TestProfilesOfBothSides(t *testing.T) {
+	folder := t.TempDir()
+	smoke(t, "-workloads", "^http$", "-contenders", "rdmanet", "-cpuprofile", folder)
+	assert.FileExists(t, filepath.Join(folder, "http.default.rdmanet.client.1.prof"))
+	assert.FileExists(t, filepath.Join(folder, "http.default.rdmanet.server.1.prof"))
+}
+
+func TestAFallbackIsAnError(t *testing.T) {
+	t.Setenv("RDMANET_TRANSPORTS", "tcp")
+	err := run(t.Context(), []string{"-workloads", "^echo-64B$", "-contenders", "rdmanet"}, io.Discard, io.Discard)
+	assert.ErrorContains(t, err, "want shm")
+	assert.ErrorContains(t, err, "RDMANET_TRANSPORTS")
+}
+
+func TestAMissingProgramNamesItsPackage(t *testing.T) {
+	t.Setenv("PATH", t.TempDir())
+	r, _ := smoke(t, "-workloads", "^echo-64B$", "-contenders", "tcp,ucx")
+	assert.Equal(t, []string{"Without ucx: ucx_perftest is not installed (Debian package ucx-utils)."}, r.Notes)
+	assert.Len(t, r.Rows, 1)
+}
+
+func TestThroughServe(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	address, served := make(chan net.Addr), make(chan error)
+	go func() {
+		served <- host.Serve(ctx, "127.0.0.1:0", func(a net.Addr) { address <- a }, func(err error) { t.Error(err) })
+	}()
+	defer func() {
+		cancel()
+		assert.NoError(t, <-served)
+	}()
+	r, _ := smoke(t, "-peer", (<-address).String(), "-transport", "shm", "-workloads", "^write-64KiB$", "-conditions", "hog")
+	assert.NotNil(t, r.Peer)
+	require.Len(t, r.Rows, 2)
+	assert.Equal(t, trial.SharedMemory, r.Rows[0].Label)
+}
+
+func TestChildrenEndWithTheTool(t *testing.T) {
+	for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGKILL} {
+		self, err := os.Executable()
+		require.NoError(t, err)
+		tool := exec.CommandContext(t.Context(), self, "-workloads", "^echo-64B$", "-contenders", "tcp", "-conditions", "hog", "-duration", "1m")
+		tool.Env = append(os.Environ(), envTool+"=1")
+		// The children share this pipe, so it ends only when they all have.
+		stderr, err := tool.StderrPipe()
+		require.NoError(t, err)
+		require.NoError(t, tool.Start())
+		progress := bufio.NewReader(stderr)
+		_, err = progress.ReadString(':')
+		require.NoError(t, err)
+		require.Eventually(t, func() bool { return childrenOf(tool.Process) == 3 }, time.Minute, time.Millisecond)
+
+		require.NoError(t, tool.Process.Signal(signal))
+		require.NoError(t, stderr.(*os.File).SetReadDeadline(time.Now().Add(10*time.Second)))
+		_, err = io.ReadAll(progress)
+		assert.NoError(t, err, signal)
+		assert.Error(t, tool.Wait())
+	}
+}
+
+func childrenOf(p *os.Process) (n int) {
+	files, _ := filepath.Glob("/proc/[0-9]*/status")
+	for _, file := range files {
+		if b, _ := os.ReadFile(file); strings.Contains(string(b), fmt.Sprintf("\nPPid:\t%d\n", p.Pid)) {
+			n++
+		}
+	}
+	return n
+}
+
+func TestRDMACountsAndLabels(t *testing.T) {
+	lab.RequireRDMA(t)
+	want := trial.RDMA
+	if lab.Emulated() {
+		want = trial.SoftRoCE
+	}
+	r, _ := smoke(t, "-transport", "rdma", "-workloads", "^(echo-64B|write-64KiB)$", "-contenders", "rdmanet")
+	require.Len(t, r.Rows, 2)
+	for _, row := range r.Rows {
+		assert.Equal(t, want, row.Label)
+		assert.NotNil(t, row.VerbsPerMessage)
+	}
+}
