@@ -1,0 +1,233 @@
+package schedule
+
+import (
+	"bytes"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/go-rdma/rdma/internal/fabric/sim"
+	"github.com/go-rdma/rdma/internal/leak"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/transport"
+)
+
+var (
+	schedules = flag.Uint64("schedules", 600, "number of schedules to run")
+	firstSeed = flag.Uint64("seed", 0, "seed of the first schedule")
+)
+
+// atOnce is the number of schedules that run together. They mostly wait for timeouts.
+const atOnce = 24
+
+// stage is when a schedule's fault strikes.
+type stage string
+
+const (
+	inSetUp     stage = "set-up"
+	inTransfer  stage = "transfer"
+	atHalfClose stage = "half-close"
+	atClose     stage = "close"
+	inMove      stage = "move"             // a drain, and a fault or the peer's drain on top
+	withTCPCut  stage = "move without TCP" // the only stage that may end in an error
+)
+
+var stages = []stage{inSetUp, inTransfer, atHalfClose, atClose, inMove, withTCPCut}
+
+// talk is what the two sides do with their connection.
+type talk struct {
+	payloads [2]testnet.Payload
+	// closer, if 0 or 1, only writes and then closes; the other only reads.
+	// Otherwise both write and half-close, and read to the end.
+	closer   int
+	mayBreak bool
+	// at is called by side 0 or 1 ahead of each step. sent counts its bytes.
+	at func(side int, s stage, sent int)
+}
+
+func (w *world) newTalk() *talk {
+	k := &talk{closer: w.random.IntN(4), at: func(int, stage, int) {}}
+	for side := range k.payloads {
+		size := w.random.IntN(int(w.settings.RingSize) * pick(w.random, 1, 1, 3, 12))
+		if k.closer == 1-side {
+			size = 0
+		}
+		k.payloads[side] = testnet.Payload{Seed: w.random.Uint64(), Size: size}
+	}
+	return k
+}
+
+func (w *world) run(k *talk) error {
+	var calls errgroup.Group
+	for side := range w.hosts {
+		calls.Go(func() error {
+			c := w.hosts[side].conn
+			var received errgroup.Group
+			if k.closer != side {
+				received.Go(func() error { return k.receive(side, c) })
+			}
+			err := k.send(side, c)
+			if k.closer > 1 {
+				k.at(side, atHalfClose, 0)
+				err = errors.Join(err, k.excuse(c.CloseWrite()))
+			}
+			err = errors.Join(err, received.Wait())
+			k.at(side, atClose, 0)
+			return errors.Join(err, c.Close())
+		})
+	}
+	return calls.Wait()
+}
+
+func (k *talk) send(side int, c io.Writer) error {
+	data, r := k.payloads[side].Bytes(), rand.New(rand.NewPCG(k.payloads[side].Seed, 1))
+	for sent := 0; sent < len(data); {
+		k.at(side, inTransfer, sent)
+		n, err := c.Write(data[sent:][:1+r.IntN(min(len(data)-sent, 1+len(data)/4))])
+		if err != nil {
+			return k.excuse(err)
+		}
+		sent += n
+	}
+	k.at(side, inTransfer, len(data))
+	return nil
+}
+
+func (k *talk) receive(side int, c io.Reader) error {
+	want := k.payloads[1-side].Bytes()
+	got, err := io.ReadAll(c)
+	switch {
+	case !bytes.HasPrefix(want, got):
+		return fmt.Errorf("side %d read wrong bytes", side)
+	case err == nil && len(got) < len(want):
+		return fmt.Errorf("side %d got a false EOF after %d of %d bytes", side, len(got), len(want))
+	}
+	return k.excuse(err)
+}
+
+func (k *talk) excuse(err error) error {
+	if k.mayBreak && (errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ENOTCONN)) {
+		return nil
+	}
+	return err
+}
+
+// play runs one schedule.
+func (w *world) play(when stage) error {
+	r := w.random
+	victim, actor, fault := &w.hosts[r.IntN(2)], r.IntN(2), pick(r, sim.Faults()...)
+	if when == inSetUp {
+		victim.device.BreakAfter(r.IntN(5), fault)
+	}
+	if err := w.connect(); err != nil {
+		return err
+	}
+	k := w.newTalk()
+	if when == atHalfClose {
+		k.closer = 2
+	}
+	k.mayBreak = when == withTCPCut && w.hosts[0].beganOnRDMA()
+
+	after, requests, pause := r.IntN(k.payloads[actor].Size+1), r.IntN(3), time.Duration(r.IntN(300))*time.Microsecond
+	second := pick(r, func() { victim.device.Break(fault) }, func() { w.hosts[1-actor].ledger.Drain(transport.RDMA) })
+	if k.mayBreak {
+		second = w.cutLifeline
+	}
+	var late sync.WaitGroup
+	defer late.Wait()
+	strike := sync.OnceFunc(func() {
+		if when == inMove || when == withTCPCut {
+			w.hosts[actor].ledger.Drain(transport.RDMA)
+			late.Go(func() { time.Sleep(pause); second() })
+		} else {
+			victim.device.BreakAfter(requests, fault)
+		}
+	})
+	k.at = func(side int, s stage, sent int) {
+		switch when {
+		case inSetUp:
+		case atHalfClose, atClose:
+			if s == when {
+				strike()
+			}
+		default:
+			if side == actor && s == inTransfer && sent >= after {
+				strike()
+			}
+		}
+	}
+	return w.run(k)
+}
+
+func TestSchedules(t *testing.T) {
+	leak.Check(t)
+	moves := map[stage]*atomic.Uint64{}
+	for _, s := range stages {
+		moves[s] = new(atomic.Uint64)
+	}
+	var all errgroup.Group
+	all.SetLimit(atOnce)
+	for seed := *firstSeed; seed < *firstSeed+*schedules && !t.Failed(); seed++ {
+		all.Go(func() error {
+			w, when := newWorld(seed), stages[seed%uint64(len(stages))]
+			assert.NoError(t, errors.Join(w.play(when), w.close()), "seed %d, %s", seed, when)
+			if w.hosts[0].moved() || w.hosts[1].moved() || when == inSetUp && !w.hosts[0].beganOnRDMA() {
+				moves[when].Add(1)
+			}
+			return nil
+		})
+	}
+	_ = all.Wait()
+	for _, s := range stages {
+		t.Logf("%s: %d schedules ended on TCP", s, moves[s].Load())
+		assert.GreaterOrEqual(t, moves[s].Load(), *schedules/200, "the faults at %s miss", s)
+	}
+}
+
+func TestEachSetUpCallFailsInTurn(t *testing.T) {
+	leak.Check(t)
+	var all errgroup.Group
+	all.SetLimit(atOnce)
+	var struck atomic.Uint64
+	for side := range 2 {
+		for call := range sim.CallKinds {
+			for _, fault := range append(sim.Faults(), 0) {
+				all.Go(func() error {
+					for nth := 1; ; nth++ {
+						w := newWorld(uint64(nth)<<16 | uint64(call)<<8 | uint64(fault))
+						device := w.hosts[side].device
+						if fault == 0 {
+							device.FailCall(call, nth, reason.SetupFailed)
+						} else {
+							device.BreakAtCall(call, nth, fault)
+						}
+						err := w.connect()
+						missed := device.Disarm() > 0
+						if err == nil {
+							err = w.run(w.newTalk())
+						}
+						assert.NoError(t, errors.Join(err, w.close()), "side %d, %v number %d, %v", side, call, nth, fault)
+						if missed {
+							return nil
+						}
+						struck.Add(1)
+					}
+				})
+			}
+		}
+	}
+	_ = all.Wait()
+	t.Logf("%d calls failed", struck.Load())
+	assert.Greater(t, struck.Load(), uint64(100))
+}
