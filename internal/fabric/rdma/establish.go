@@ -88,6 +88,7 @@ func (qp *queuePair) await(ctx context.Context, step verbs.EventType) (verbs.Eve
 func (qp *queuePair) handle(e verbs.Event) {
 	switch e.Type {
 	case verbs.EventAddrResolved, verbs.EventRouteResolved, verbs.EventEstablished:
+		qp.established.Store(e.Type == verbs.EventEstablished)
 		select {
 		case qp.steps <- e:
 		default: // each step is awaited before the next begins

@@ -65,13 +65,22 @@ func (q *queue) deliver(polled []verbs.Completion) {
 		current = o
 		if succeeded {
 			batch = append(batch, translate(c, send))
-		} else if !o.pair.hasFailed() {
-			o.pair.fail(reason.New(reason.PathFailed, "a request on "+o.pair.deviceName+" failed: "+c.Status().String()))
+		} else {
+			o.pair.requestFailed(c.Status())
 		}
 	}
 	if len(batch) > 0 {
 		current.handler.Complete(batch)
 	}
+}
+
+// requestFailed ignores flushes during set-up. On a rejection librdmacm stops
+// the queue pair before it returns the event, which has the real reason.
+func (qp *queuePair) requestFailed(status verbs.Status) {
+	if qp.hasFailed() || status == verbs.StatusFlushed && !qp.established.Load() {
+		return
+	}
+	qp.fail(reason.New(reason.PathFailed, "a request on "+qp.deviceName+" failed: "+status.String()))
 }
 
 func translate(c *verbs.Completion, send rc.SendID) rc.Completion {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 
 	"github.com/go-rdma/rdma/internal/fabric/rc"
 	"github.com/go-rdma/rdma/internal/reason"
@@ -36,9 +37,10 @@ type queuePair struct {
 	sends    *verbs.SendList
 	receives *verbs.ReceiveList
 
-	answered bool             // the request has been accepted or rejected
-	steps    chan verbs.Event // the events of a set-up that goes well
-	failed   chan struct{}    // closed when err is set
+	answered    bool // the request has been accepted or rejected
+	established atomic.Bool
+	steps       chan verbs.Event // the events of a set-up that goes well
+	failed      chan struct{}    // closed when err is set
 
 	mu      sync.Mutex // held while handler.Fail runs
 	err     error
