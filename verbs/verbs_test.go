@@ -207,6 +207,7 @@ func TestRDMAWriteOutOfBounds(t *testing.T) {
 }
 
 func TestRDMAOverrunIsAnAsyncEvent(t *testing.T) {
+	lab.Guests(t) // a card's send queue would fill up first
 	b := newBench(t)
 	client, _ := b.connect()
 	async := keep(client.id.Context().NewAsyncChannel())(b)
@@ -216,11 +217,8 @@ func TestRDMAOverrunIsAnAsyncEvent(t *testing.T) {
 	require.Eventually(t, func() bool {
 		n, _ := client.pair.PostSends(client.sends, 1)
 		posted += n
-		return posted > client.queue.Entries()+1 || !lab.Emulated()
+		return posted > client.queue.Entries()+1
 	}, patience, time.Millisecond)
-	if !lab.Emulated() {
-		return // a card frees no room in the send queue until its completions are polled
-	}
 	e, err := async.Next()
 	require.NoError(t, err)
 	assert.Equal(t, verbs.AsyncCompletionQueueError, e.Type)
