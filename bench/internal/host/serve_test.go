@@ -17,7 +17,7 @@ var local = netip.MustParseAddr("127.0.0.1")
 func goodJob() worker.Job {
 	return worker.Job{
 		Role: worker.Server, Workload: "echo-64B", Contender: "rstream", Condition: trial.Default,
-		Setup: trial.Setup{Route: trial.Route{Transport: rdmanet.RDMA, Remote: true}, Host: local, Count: 100},
+		Setup: trial.Setup{Route: trial.Route{Transport: rdmanet.RDMA, Remote: true}, Host: local, Count: 1000},
 	}
 }
 

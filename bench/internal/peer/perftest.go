@@ -18,9 +18,10 @@ const WriteBW trial.ContenderName = "ib_write_bw"
 func WriteBWOneWay(size settings.Size) trial.Contender {
 	return program{
 		name: WriteBW, file: string(WriteBW), debianPackage: "perftest",
-		suits:   onRDMA,
-		refused: "Unable to perform rdma_client function",
-		parse:   func(output string, count uint64) (trial.Timing, error) { return parseWriteBW(output, count, size) },
+		suits:     onRDMA,
+		refused:   "Unable to perform rdma_client function",
+		parse:     func(output string, count uint64) (trial.Timing, error) { return parseWriteBW(output, count, size) },
+		coldCount: uint64(32 * settings.MiB / size),
 		arguments: func(s side) ([]string, error) {
 			port, err := portOf(s.local)
 			if err != nil {

@@ -36,6 +36,9 @@ type program struct {
 	suits         func(trial.Route) bool
 	// refused is what the client prints when no server listens.
 	refused string
+	// coldCount is for a program that times its very first operations. It is
+	// how many make up for that, however short a trial is meant to be.
+	coldCount uint64
 
 	// arguments returns the command line of one side.
 	arguments func(side) ([]string, error)
@@ -53,7 +56,7 @@ type side struct {
 
 func (p program) contender() trial.Contender {
 	return trial.Contender{
-		Name: p.name, Suits: p.suits, MinCount: minCount,
+		Name: p.name, Suits: p.suits, MinCount: max(minCount, p.coldCount),
 		Installed: p.installed, Serve: p.serve, Connect: p.connect, Audit: audit,
 	}
 }

@@ -16,9 +16,10 @@ const RStream trial.ContenderName = "rstream"
 func RStreamEcho(size settings.Size) trial.Contender {
 	return program{
 		name: RStream, file: "rstream", debianPackage: "rdmacm-utils",
-		suits:   onRDMA,
-		refused: "Connection refused",
-		parse:   parseRStream,
+		suits:     onRDMA,
+		refused:   "Connection refused",
+		parse:     parseRStream,
+		coldCount: uint64(min(1000, 4*settings.MiB/size)),
 		arguments: func(s side) ([]string, error) {
 			addressFlag := "-b"
 			if s.client {

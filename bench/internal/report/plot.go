@@ -1,10 +1,12 @@
 package report
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"image/color"
 	"math"
+	"os"
 	"path/filepath"
 	"slices"
 
@@ -13,12 +15,13 @@ import (
 	"gonum.org/v1/plot/plotter"
 	"gonum.org/v1/plot/vg"
 	"gonum.org/v1/plot/vg/draw"
+	"gonum.org/v1/plot/vg/vgsvg"
 
 	"github.com/go-rdma/rdma/bench/internal/trial"
 	"github.com/go-rdma/rdma/internal/settings"
 )
 
-const plotWidth, plotHeight vg.Length = 480, 300
+const plotWidth, plotHeight, margin vg.Length = 480, 300, 8
 
 // looks tell lines apart, also without colour. The colours are Okabe and Ito's.
 var looks = []struct {
@@ -58,13 +61,28 @@ func (r *Report) WritePlots(folder string) error {
 		}
 		p, err := c.draw(rows)
 		if err == nil {
-			err = p.Save(plotWidth, plotHeight, filepath.Join(folder, c.File+".svg"))
+			err = save(p, filepath.Join(folder, c.File+".svg"))
 		}
 		if err != nil {
 			return fmt.Errorf("plot %s: %w", c.File, err)
 		}
 	}
 	return nil
+}
+
+func save(p *plot.Plot, file string) error {
+	canvas := vgsvg.New(plotWidth, plotHeight)
+	page := draw.New(canvas)
+	page.SetColor(color.White)
+	page.Fill(page.Path())
+	p.Draw(draw.Crop(page, margin, -margin, margin, -margin))
+	var svg bytes.Buffer
+	if _, err := canvas.WriteTo(&svg); err != nil {
+		return err
+	}
+	// The layout is for Liberation Sans, whose letters are as wide as Arial's.
+	const family = "font-family:Liberation Sans"
+	return os.WriteFile(file, bytes.ReplaceAll(svg.Bytes(), []byte(family), []byte(family+",Arial,sans-serif")), 0o666)
 }
 
 // draw plots rows that are sorted by size, on logarithmic axes.
@@ -74,12 +92,13 @@ func (c chart) draw(rows []Row) (*plot.Plot, error) {
 	value, unit := Row.bytesPerSecond, bandwidth
 	if c.Axis == trial.TimePerOp {
 		value, unit = func(row Row) float64 { return 1e9 / row.Rate.Median }, nanoseconds
-		p.Legend.Top, p.Legend.Left, p.Legend.XOffs = true, true, 10
 	}
 	for _, style := range []*draw.TextStyle{&p.Title.TextStyle, &p.X.Label.TextStyle, &p.X.Tick.Label, &p.Y.Tick.Label, &p.Legend.TextStyle} {
 		style.Font = font.Font{Typeface: "Liberation", Variant: "Sans", Size: 10}
 	}
 	p.Title.TextStyle.Font.Size, p.Title.Padding = 12, 6
+	// Both kinds of line rise to the right, which leaves this corner free.
+	p.Legend.Top, p.Legend.Left, p.Legend.XOffs, p.Legend.Padding = true, true, 10, 3
 	grid := plotter.NewGrid()
 	grid.Vertical.Color, grid.Horizontal.Color = color.Gray{Y: 0xe4}, color.Gray{Y: 0xe4}
 	p.Add(grid)

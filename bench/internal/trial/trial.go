@@ -61,7 +61,7 @@ type Contender struct {
 	// Installed says what the host lacks to run the contender. It may be nil.
 	Installed func() error
 	// MinCount is set for a contender that cannot run for a given time. It does
-	// Setup.Count operations, at least this many, and warms up by itself.
+	// Setup.Count operations, at least this many, and gets no warm-up.
 	MinCount uint64
 
 	// Serve starts the server, which calls fail if it sees something wrong.

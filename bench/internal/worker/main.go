@@ -82,10 +82,10 @@ func (w *worker) take(step Step) (reply Reply, err error) {
 
 func (w *worker) send(r Reply) {
 	w.mu.Lock()
-	defer w.mu.Unlock()
 	if w.out.Encode(r) != nil || r.Error != "" {
 		os.Exit(1)
 	}
+	w.mu.Unlock()
 }
 
 // fail reports err and ends the process.
