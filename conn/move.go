@@ -19,7 +19,9 @@ type move struct {
 	done     chan struct{} // and with the lifeline
 }
 
-func pathFailed(err error) *reason.Error { return &reason.Error{Code: reason.PathFailed, Cause: err} }
+func pathFailed(err error) *reason.Error {
+	return &reason.Error{Code: reason.PathFailed, Cause: reason.Of(err).Cause}
+}
 
 func peerMoved(drained bool) *reason.Error {
 	if drained {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/ringbuf"
@@ -115,7 +116,7 @@ func (s *stream) resetError() error {
 	err := os.NewSyscallError("read", syscall.ECONNRESET)
 	if cause := s.cause.Load(); cause != nil && !errors.Is(*cause, syscall.ECONNRESET) {
 		// The cause is text only: it must not pass for io.EOF or a timeout.
-		return fmt.Errorf("%w (%s)", err, (*cause).Error())
+		return fmt.Errorf("%w (%s)", err, reason.Of(*cause).Cause.Error())
 	}
 	return err
 }

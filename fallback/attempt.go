@@ -90,6 +90,7 @@ func (a *attempt) start(ctx context.Context, raw syscall.RawConn) error {
 	}
 
 	a.ports.take()
+	sock.ResetOnClose(raw) // or a dial that is given up would leave the port in TIME_WAIT
 	a.bound, a.ends = true, fabric.Ends{Local: source, Remote: a.target}
 	a.offer = handshake.NewOffer(session, a.ends)
 	step, cancel, wait := a.step(ctx)
@@ -212,6 +213,9 @@ func (a *attempt) endpoint() destination { return destination{kind: a.kind, addr
 
 // finish returns the link, or nil with the reason set.
 func (a *attempt) finish(ctx context.Context, tcp *net.TCPConn) fabric.Link {
+	if a.bound {
+		_ = tcp.SetLinger(-1)
+	}
 	if a.offer == nil {
 		return nil
 	}

@@ -92,10 +92,7 @@ func (g *guest) awaitConnection(ctx context.Context, expecting func(bool)) (*net
 	g.ends = m.ends.Reversed()
 	unclaimed, wake := context.WithCancel(ctx)
 	defer wake()
-	seat, err := g.lobby.enter(g.ends, wake)
-	if err != nil {
-		return nil, err
-	}
+	seat := g.lobby.enter(g.ends, wake)
 	expecting(true)
 	defer expecting(false)
 
@@ -106,15 +103,18 @@ func (g *guest) awaitConnection(ctx context.Context, expecting func(bool)) (*net
 	if err == nil {
 		_, err = expect(unclaimed, g.session, withdraw)
 	}
-	claimed := errors.Is(err, context.Canceled) && ctx.Err() == nil
+	woken := errors.Is(err, context.Canceled) && ctx.Err() == nil
 	if ctx.Err() != nil {
 		err = reason.Wrap(reason.NotSeen, "waiting for the announced connection", ctx.Err())
 	}
-	tcp := g.lobby.leave(g.ends, seat, func() *reason.Error { return reason.Of(err) })
-	if claimed {
+	switch tcp := g.lobby.leave(g.ends, seat, err); {
+	case !woken:
+		return tcp, err
+	case tcp == nil:
+		return nil, reason.New(reason.Untrusted, "somebody else has announced the same connection")
+	default:
 		return tcp, nil
 	}
-	return tcp, err
 }
 
 // finish does what follows "seen". An error means that tcp must be reset.

@@ -45,12 +45,14 @@ func (l *Lobby) Claim(tcp *net.TCPConn) (claimed bool, why *reason.Error) {
 	return true, nil
 }
 
-// enter seats an announcement. wake is called when its connection has come.
-func (l *Lobby) enter(ends fabric.Ends, wake context.CancelFunc) (*seat, error) {
+// enter seats an announcement. wake is called when its connection has come, or
+// when a later announcement takes the seat: a dial that was given up frees its
+// port before the listener hears of it.
+func (l *Lobby) enter(ends fabric.Ends, wake context.CancelFunc) *seat {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.waiting[ends] != nil {
-		return nil, reason.New(reason.Untrusted, "somebody else has announced the same connection")
+	if earlier := l.waiting[ends]; earlier != nil {
+		earlier.wake()
 	}
 	if l.waiting == nil {
 		l.waiting = map[fabric.Ends]*seat{}
@@ -58,20 +60,20 @@ func (l *Lobby) enter(ends fabric.Ends, wake context.CancelFunc) (*seat, error) 
 	s := &seat{wake: wake}
 	l.waiting[ends] = s
 	delete(l.refusals, ends)
-	return s, nil
+	return s
 }
 
 // leave gives up a seat, and returns its connection if that has come. Otherwise
 // it keeps the reason for a connection that comes later.
-func (l *Lobby) leave(ends fabric.Ends, s *seat, why func() *reason.Error) *net.TCPConn {
+func (l *Lobby) leave(ends fabric.Ends, s *seat, why error) *net.TCPConn {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if s.tcp == nil {
+	if l.waiting[ends] == s {
 		delete(l.waiting, ends)
 		if l.refusals == nil || len(l.refusals) >= maxRefusals {
 			l.refusals = map[fabric.Ends]*reason.Error{}
 		}
-		l.refusals[ends] = why()
+		l.refusals[ends] = reason.Of(why)
 	}
 	return s.tcp
 }

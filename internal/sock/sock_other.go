@@ -29,6 +29,9 @@ func Bind(syscall.RawConn, netip.AddrPort) (netip.AddrPort, error) {
 	return netip.AddrPort{}, Unsupported
 }
 
+// ResetOnClose does nothing.
+func ResetOnClose(syscall.RawConn) {}
+
 // Peek fails.
 func Peek(*net.TCPConn, []byte, int) (int, error) { return 0, Unsupported }
 

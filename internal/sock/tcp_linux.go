@@ -86,6 +86,13 @@ func Bind(raw syscall.RawConn, addr netip.AddrPort) (bound netip.AddrPort, err e
 	return bound, cmp.Or(controlErr, err)
 }
 
+// ResetOnClose is SetLinger(0) for a socket that is not yet a connection.
+func ResetOnClose(raw syscall.RawConn) {
+	_ = raw.Control(func(fd uintptr) {
+		_ = unix.SetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+	})
+}
+
 func boundAddr(fd int) netip.AddrPort {
 	sa, _ := unix.Getsockname(fd)
 	switch sa := sa.(type) {

@@ -1,0 +1,248 @@
+package production
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+var (
+	idleCount  = flag.Int("idle", 2000, "number of idle connections")
+	cycleCount = flag.Int("cycles", 5000, "number of dial-and-close cycles")
+)
+
+// crowd is a client with many connections to an echo server.
+type crowd struct {
+	address string
+	mu      sync.Mutex
+	conns   []net.Conn
+	kinds   map[string]int // by transport, or by reason on TCP
+}
+
+func crowdRole(args []string) error {
+	c := &crowd{address: args[0], kinds: map[string]int{}}
+	counted := func(do func(n int) error) func(string) string {
+		return func(arg string) string {
+			n, err := strconv.Atoi(arg)
+			return outcome(errors.Join(err, do(n)))
+		}
+	}
+	return commands{
+		"dial":  counted(func(n int) error { return each(n, 1, c.dial) }),
+		"rush":  counted(func(n int) error { return each(n, n, c.dial) }),
+		"cycle": counted(func(n int) error { return each(n, 8, c.cycle) }),
+		"echo": counted(func(size int) error {
+			return each(len(c.conns), 4, func(i int) error { return echo(c.conns[i], testnet.Payload{Seed: uint64(i), Size: size}) })
+		}),
+		"wait": func(string) string { // in a Read, as servers do
+			for _, conn := range c.conns {
+				go func() { _, _ = conn.Read(make([]byte, 1)) }()
+			}
+			return "ok"
+		},
+		"count": func(kind string) string { return strconv.Itoa(c.kinds[kind]) },
+		"kinds": func(string) string { return fmt.Sprint(c.kinds) },
+	}.serve()
+}
+
+func each(n, atOnce int, do func(i int) error) error {
+	var all errgroup.Group
+	all.SetLimit(atOnce)
+	for i := range n {
+		all.Go(func() error { return do(i) })
+	}
+	return all.Wait()
+}
+
+func (c *crowd) note(conn net.Conn) {
+	info := rdmanet.Inspect(conn)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if info.Code != "" {
+		c.kinds[string(info.Code)]++
+	} else {
+		c.kinds[info.Transport.String()]++
+	}
+}
+
+func (c *crowd) dial(int) error {
+	conn, err := rdmanet.DialTimeout("tcp", c.address, 2*testnet.Patience)
+	if err == nil {
+		c.note(conn)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.conns = append(c.conns, conn)
+	}
+	return err
+}
+
+// cycle dials and closes. It cancels every fourth dial, at any point of its course.
+func (c *crowd) cycle(i int) error {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	if i%4 == 3 {
+		course := time.Microsecond << rand.New(rand.NewPCG(uint64(i), 0)).IntN(12)
+		if lab.Emulated() {
+			course *= 100
+		}
+		defer time.AfterFunc(course, cancel).Stop()
+	}
+	conn, err := rdmanet.DialContext(ctx, "tcp", c.address)
+	if errors.Is(err, context.Canceled) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.kinds["canceled"]++
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	c.note(conn)
+	return errors.Join(echo(conn, testnet.Payload{Seed: uint64(i), Size: 64}), conn.Close())
+}
+
+func startCrowd(t *testing.T, h lab.Host, address string, o lab.Options) *lab.Process {
+	t.Helper()
+	o.Args, o.Timeout = []string{address}, 10*time.Minute
+	return h.Start(t, "crowd", o)
+}
+
+func count(t *testing.T, p *lab.Process, kind string) int {
+	t.Helper()
+	n, err := strconv.Atoi(ask(t, p, "count "+kind))
+	require.NoError(t, err)
+	return n
+}
+
+func TestIdleConnectionsAreCheap(t *testing.T) {
+	n := *idleCount
+	server, address := startEcho(t, lab.Loopback(), lab.Options{Env: patient})
+	client := startCrowd(t, lab.Loopback(), address, lab.Options{Env: patient})
+	sides := []*lab.Process{client, server}
+	before := []usage{usageOf(t, client), usageOf(t, server)}
+
+	require.Equal(t, "ok", ask(t, client, fmt.Sprint("dial ", n)))
+	require.Equal(t, n, count(t, client, "shm"), ask(t, client, "kinds"))
+	dialed := usageOf(t, client)
+	t.Logf("client: %v of processor time for each dial", (dialed.cpu-before[0].measured)/time.Duration(n))
+	// This much touches more of the rings than an idle connection may keep.
+	require.Equal(t, "ok", ask(t, client, "echo 70000"))
+	require.Equal(t, "ok", ask(t, client, "wait"))
+	time.Sleep(2500 * time.Millisecond)
+
+	const idle = 2 * time.Second
+	settled := []usage{usageOf(t, client), usageOf(t, server)}
+	time.Sleep(idle)
+	for i, p := range sides {
+		after := usageOf(t, p)
+		resident, cpu := (after.residentKiB-before[i].residentKiB)/n, after.cpu-settled[i].measured
+		t.Logf("side %d: %d KiB resident each, %d threads, %v of processor time in %v", i, resident, after.threads, cpu, idle)
+		assert.Equal(t, 2, (after.descriptors-before[i].descriptors+n/2)/n, "descriptors each")
+		assert.Less(t, after.threads-before[i].threads, 50)
+		assert.Less(t, cpu, idle/100)
+		if !underRace() {
+			assert.LessOrEqual(t, resident, 64)
+		}
+	}
+}
+
+func TestAThousandDialsAtOnce(t *testing.T) { rush(t, lab.Loopback(), lab.Loopback(), "shm") }
+
+func TestRDMAAThousandDialsAtOnce(t *testing.T) {
+	here, peer := lab.RDMAHosts(t)
+	rush(t, here, peer, "rdma")
+}
+
+// rush leaves the time limits as they are, so dials may fall back. None may fail.
+func rush(t *testing.T, here, peer lab.Host, transport string) {
+	o := lab.Options{Env: []string{"RDMANET_TRANSPORTS=tcp," + transport}}
+	_, address := startEcho(t, peer, o)
+	client := startCrowd(t, here, address, o)
+	require.Equal(t, "ok", ask(t, client, "dial 1"))
+	require.Equal(t, "ok", ask(t, client, "rush 1000"))
+	require.Equal(t, "ok", ask(t, client, "echo 100"))
+	t.Log(ask(t, client, "kinds"))
+	assert.Positive(t, count(t, client, transport))
+}
+
+func TestCyclesLeaveNothingBehind(t *testing.T) {
+	cycles(t, lab.Loopback(), lab.Loopback(), "shm", *cycleCount)
+}
+
+func TestRDMACyclesLeaveNothingBehind(t *testing.T) {
+	here, peer := lab.RDMAHosts(t)
+	cycles(t, here, peer, "rdma", *cycleCount/25)
+}
+
+func cycles(t *testing.T, here, peer lab.Host, transport string, n int) {
+	o := lab.Options{Env: append([]string{"RDMANET_TRANSPORTS=tcp," + transport}, patient...)}
+	server, address := startEcho(t, peer, o)
+	client := startCrowd(t, here, address, o)
+	// One connection stays, and with it what all connections share.
+	require.Equal(t, "ok", ask(t, client, "dial 1"))
+	require.Equal(t, "ok", ask(t, client, "echo 1"))
+	before := map[*lab.Process]usage{client: usageOf(t, client), server: usageOf(t, server)}
+
+	require.Equal(t, "ok", ask(t, client, fmt.Sprint("cycle ", n)))
+	t.Log(ask(t, client, "kinds"))
+	assert.Positive(t, count(t, client, "canceled"))
+	assert.Equal(t, n+1, count(t, client, transport)+count(t, client, "canceled"))
+	for p, want := range before {
+		eventually(func() bool { return usageOf(t, p).held() == want.held() })
+		assert.Equal(t, want.held(), usageOf(t, p).held(), "descriptors, mappings and goroutines")
+	}
+	eventually(func() bool { return socketsTo(t, address) == 1 })
+	assert.Equal(t, 1, socketsTo(t, address), "ports in use")
+}
+
+// socketsTo counts this host's sockets, in any state, whose peer has the address's port.
+func socketsTo(t *testing.T, address string) (n int) {
+	tcp, err := net.ResolveTCPAddr("tcp", address)
+	require.NoError(t, err)
+	table, err := os.ReadFile("/proc/net/tcp")
+	require.NoError(t, err)
+	for line := range strings.Lines(string(table)) {
+		if strings.HasSuffix(strings.Fields(line)[2], fmt.Sprintf(":%04X", sock.AddrPort(tcp).Port())) {
+			n++
+		}
+	}
+	return n
+}
+
+func TestRDMAMemlockIsABudget(t *testing.T) {
+	for limit, atLeast := range map[uint64]int{8 << 20: 64, 64 << 10: 0} {
+		t.Run(fmt.Sprint(limit>>10, "KiB"), func(t *testing.T) {
+			here, peer := lab.RDMAHosts(t)
+			o := lab.Options{User: 54321, Memlock: limit, Env: append([]string{"RDMANET_TRANSPORTS=tcp,rdma"}, patient...)}
+			server, address := startEcho(t, peer, o)
+			client := startCrowd(t, here, address, o)
+			require.Equal(t, "ok", ask(t, client, "dial 200"))
+			require.Equal(t, "ok", ask(t, client, "echo 5000"))
+			t.Log(ask(t, client, "kinds"))
+
+			fast := count(t, client, "rdma")
+			assert.GreaterOrEqual(t, fast, atLeast)
+			assert.Equal(t, atLeast == 0, fast == 0)
+			assert.Equal(t, 200-fast, count(t, client, "memlock"))
+			assert.Equal(t, fmt.Sprint(0, fast, 0), ask(t, server, "open"))
+		})
+	}
+}

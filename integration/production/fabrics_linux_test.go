@@ -1,0 +1,71 @@
+package production
+
+import (
+	"fmt"
+	"net/netip"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/lab"
+)
+
+// reach returns the transport or the reason that a new process gets to a new server.
+func reach(t *testing.T, host netip.Addr, serverEnv, clientEnv []string) string {
+	t.Helper()
+	here, peer := lab.Guests(t)
+	_, address := startEcho(t, peer, lab.Options{Args: []string{host.String()}, Env: append(serverEnv, patient...)})
+	client := startCrowd(t, here, address, lab.Options{Env: append(clientEnv, "RDMANET_SETUP_TIMEOUT=3s")})
+	require.Equal(t, "ok", ask(t, client, "dial 1"))
+	require.Equal(t, "ok", ask(t, client, "echo 50000"))
+	return ask(t, client, "kinds")
+}
+
+func TestRDMASettingsForFabrics(t *testing.T) {
+	_, peer := lab.Guests(t)
+	mapping := fmt.Sprintf("RDMANET_ADDRESS_MAP=%v/24=%v/24", peer.PlainAddr(), peer.Addr())
+	for name, c := range map[string]struct {
+		host           netip.Addr
+		server, client []string
+		want           string
+	}{
+		"IPv6":                 {host: peer.Addr6(), want: "rdma"},
+		"network without RDMA": {host: peer.PlainAddr(), want: "no-route"},
+		"separate networks":    {peer.PlainAddr(), []string{mapping}, []string{mapping}, "rdma"},
+		"listed device":        {peer.Addr(), nil, []string{"RDMANET_DEVICES=mlx5_0,rxe0"}, "rdma"},
+		"unlisted device":      {peer.Addr(), nil, []string{"RDMANET_DEVICES=mlx5_0"}, "not-allowed"},
+		"listed destination":   {peer.Addr(), nil, []string{"RDMANET_DESTINATIONS=" + peer.Addr().String()}, "rdma"},
+		"unlisted destination": {peer.Addr(), nil, []string{"RDMANET_DESTINATIONS=10.0.0.0/8"}, "not-allowed"},
+		"switched off":         {peer.Addr(), nil, []string{"RDMANET_TRANSPORTS=shm,tcp"}, "disabled"},
+		"ack timeout":          {peer.Addr(), nil, []string{"RDMANET_ACK_TIMEOUT=200ms"}, "rdma"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			assert.Equal(t, "map["+c.want+":1]", reach(t, c.host, c.server, c.client))
+		})
+	}
+}
+
+func TestRDMATypeOfServiceIsOnTheWire(t *testing.T) {
+	here, peer := lab.Guests(t)
+	for _, h := range []lab.Host{here, peer} {
+		h.Run(t, "nft 'add table ip tos; add chain ip tos in { type filter hook input priority 0; }; "+
+			"add rule ip tos in udp dport 4791 ip dscp 26 counter'")
+		t.Cleanup(func() { h.Run(t, "nft delete table ip tos") })
+	}
+	tos := []string{"RDMANET_TYPE_OF_SERVICE=106"}
+	require.Equal(t, "map[rdma:1]", reach(t, peer.Addr(), tos, tos))
+	for _, h := range []lab.Host{here, peer} {
+		assert.Regexp(t, `packets [1-9]\d+ `, h.Run(t, "nft list table ip tos"))
+	}
+}
+
+func TestRDMAHostsWithDifferentMTUsLoseNothing(t *testing.T) {
+	here, peer := lab.Guests(t)
+	for name, small := range map[string]lab.Host{"client": here, "server": peer} {
+		t.Run(name, func(t *testing.T) {
+			small.SetMTU(t, 1500)
+			assert.Contains(t, []string{"map[rdma:1]", "map[setup-failed:1]"}, reach(t, peer.Addr(), nil, nil))
+		})
+	}
+}

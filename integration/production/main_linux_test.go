@@ -1,0 +1,121 @@
+package production
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+func TestMain(m *testing.M) {
+	lab.Main(m, map[string]lab.Role{"echo": echoRole, "crowd": crowdRole, "streams": streamsRole, "streamServer": streamServerRole})
+}
+
+// patient keeps a busy machine from causing a fallback or a move.
+var patient = []string{"RDMANET_SETUP_TIMEOUT=20s", "RDMANET_STALL_TIMEOUT=20s"}
+
+// commands are what a role does on a line of input. Each gives one line of output.
+type commands map[string]func(arg string) string
+
+func (c commands) serve() error {
+	c["usage"] = func(string) string { return measure().String() }
+	c["open"] = func(string) string {
+		open := rdmanet.Stats().Transports
+		return fmt.Sprint(open[rdmanet.SharedMemory].Open, open[rdmanet.RDMA].Open, open[rdmanet.TCP].Open)
+	}
+	c["moves"] = func(string) string { return fmt.Sprint(rdmanet.Stats().Moves) }
+	c["stall"] = func(string) string { return rdmanet.Stats().LongestStall.String() }
+	c["doors"] = func(string) string { return fmt.Sprint(len(rdmanet.Stats().ShutDoors)) }
+	c["drain"] = func(string) string {
+		return strconv.Itoa(rdmanet.Drain(rdmanet.RDMA) + rdmanet.Drain(rdmanet.SharedMemory))
+	}
+	c["resume"] = func(string) string {
+		rdmanet.Resume(rdmanet.RDMA)
+		rdmanet.Resume(rdmanet.SharedMemory)
+		return "ok"
+	}
+	for input := bufio.NewScanner(os.Stdin); input.Scan(); {
+		name, arg, _ := strings.Cut(input.Text(), " ")
+		fmt.Println(c[name](arg))
+	}
+	return nil
+}
+
+func ask(t *testing.T, p *lab.Process, command string) string {
+	t.Helper()
+	p.Send(t, command)
+	return p.Line(t)
+}
+
+// await repeats a command until it has the wanted answer.
+func await(t *testing.T, p *lab.Process, command, want string) {
+	t.Helper()
+	var got string
+	eventually(func() bool { got = ask(t, p, command); return got == want })
+	require.Equal(t, want, got, command)
+}
+
+func outcome(err error) string {
+	if err != nil {
+		return strconv.Quote(err.Error())
+	}
+	return "ok"
+}
+
+func listenAndEcho(host string) error {
+	l, err := rdmanet.Listen("tcp", net.JoinHostPort(host, "0"))
+	if err != nil {
+		return err
+	}
+	fmt.Println(l.Addr())
+	go func() {
+		for {
+			c, err := l.Accept()
+			if err != nil {
+				panic(err)
+			}
+			go func() {
+				defer c.Close()
+				_, _ = io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4<<10))
+			}()
+		}
+	}()
+	return nil
+}
+
+// echoRole serves on the host in its argument, and prints the address.
+func echoRole(args []string) error {
+	if err := listenAndEcho(args[0]); err != nil {
+		return err
+	}
+	return commands{}.serve()
+}
+
+func startEcho(t *testing.T, h lab.Host, o lab.Options) (server *lab.Process, address string) {
+	t.Helper()
+	if o.Args == nil {
+		o.Args = []string{h.Addr().String()}
+	}
+	server = h.Start(t, "echo", o)
+	return server, server.Line(t)
+}
+
+// echo sends a payload to an echo server and checks what comes back.
+func echo(c net.Conn, p testnet.Payload) error {
+	sent := make(chan error, 1)
+	go func() { sent <- p.Send(c) }()
+	if err := p.Verify(c); err != nil {
+		return err
+	}
+	return <-sent
+}
