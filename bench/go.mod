@@ -1,6 +1,6 @@
 module github.com/go-rdma/rdma/bench
 
-go 1.26.8
+go 1.26.0
 
 require (
 	github.com/go-rdma/rdma v0.0.0

@@ -58,7 +58,7 @@ func (a *attempt) made(ends fabric.Ends) bool {
 // step returns the context for one step of set-up, and how long that may take.
 func (a *attempt) step(ctx context.Context) (context.Context, context.CancelFunc, time.Duration) {
 	wait := a.settings.SetupTimeout
-	if deadline, ok := ctx.Deadline(); ok && a.settings.Transports.Has(transport.TCP) {
+	if deadline, ok := ctx.Deadline(); ok && a.mayFallBack() {
 		wait = min(wait, time.Until(deadline)/deadlineShare)
 	}
 	ctx, cancel := context.WithTimeout(ctx, wait)
@@ -99,114 +99,6 @@ func (a *attempt) start(ctx context.Context, raw syscall.RawConn) error {
 		a.withdraw(ctx, err, wait)
 	}
 	return nil
-}
-
-// knock returns a session through the best door, or sets the reason for none.
-func (a *attempt) knock(ctx context.Context, raw syscall.RawConn) (fabric.Session, fabric.Target) {
-	route, err := a.route(raw)
-	if err != nil {
-		a.why = reason.Of(err)
-		return nil, route
-	}
-	for _, f := range a.Fabrics {
-		a.kind = f.Transport()
-		if !a.settings.Transports.Has(a.kind) || a.kind == transport.SharedMemory && !route.Local {
-			continue
-		}
-		session, why := a.knockAt(ctx, f, route)
-		if why == nil {
-			a.why = nil
-			return session, route
-		}
-		if a.why == nil {
-			a.why = why
-		}
-		// A local server without a Unix door is all but sure to be a plain one,
-		// and asking the RDMA device too would slow down every dial to it.
-		if why.Code == reason.PlainPeer && a.settings.Transports.Has(transport.TCP) {
-			break
-		}
-	}
-	if a.why == nil {
-		a.why = reason.New(reason.Disabled, "the server is on another host, and rdma is switched off")
-	}
-	return nil, route
-}
-
-func (a *attempt) route(raw syscall.RawConn) (fabric.Target, error) {
-	if a.base.Control != nil || a.base.ControlContext != nil {
-		if err := sock.CheckDialer(raw); err != nil {
-			return fabric.Target{}, err
-		}
-	}
-	if !a.target.IsValid() || a.target.Addr().Zone() != "" {
-		return fabric.Target{}, reason.New(reason.NoRoute, "an address with a zone is reached by TCP only")
-	}
-	if err := a.ports.check(); err != nil {
-		return fabric.Target{}, err
-	}
-	route, err := sock.Route(a.target)
-	if a.source.IsValid() {
-		route.Source = a.source.Addr()
-	}
-	return route, err
-}
-
-func (a *attempt) knockAt(ctx context.Context, f fabric.Fabric, route fabric.Target) (fabric.Session, *reason.Error) {
-	if why := a.Ledger.Drained(a.kind); why != nil {
-		return nil, why
-	}
-	host := hostOf(a.kind, a.settings.RDMAAddr(a.target.Addr()))
-	retry := func() { go a.retry(f, route, host) }
-	if a.settings.Transports.Has(transport.TCP) {
-		if why := a.misses.skip(a.endpoint()); why != nil {
-			return nil, why
-		}
-		if why, due := a.misses.recall(host); why != nil {
-			if due {
-				retry()
-			}
-			return nil, why
-		}
-	}
-	step, cancel, wait := ctx, context.CancelFunc(func() {}), time.Duration(0)
-	if a.kind != transport.SharedMemory { // whose door answers at once
-		step, cancel, wait = a.step(ctx)
-	}
-	defer cancel()
-	session, err := f.Knock(step, route, a.settings)
-	if err == nil {
-		return session, nil
-	}
-	why := knockFailure(err)
-	if why.Code == reason.NoAnswer && ctx.Err() == nil {
-		a.missed = host
-		if a.misses.add(host, why) && wait < a.settings.SetupTimeout {
-			retry() // the host may only have needed more time than this dial had
-		}
-	}
-	return nil, why
-}
-
-func knockFailure(err error) *reason.Error {
-	why := reason.Of(err)
-	if why.Code == reason.SetupFailed && errors.Is(err, context.DeadlineExceeded) {
-		return &reason.Error{Code: reason.NoAnswer, Cause: why.Cause}
-	}
-	return why
-}
-
-// retry knocks at a host that was silent, at no dial's expense.
-func (d *dial) retry(f fabric.Fabric, route fabric.Target, host destination) {
-	ctx, cancel := context.WithTimeout(context.Background(), d.settings.SetupTimeout)
-	defer cancel()
-	session, err := f.Knock(ctx, route, d.settings)
-	if err == nil {
-		session.Close()
-	}
-	if err == nil || knockFailure(err).Code == reason.PlainPeer {
-		d.misses.forget(host)
-	}
 }
 
 func (a *attempt) endpoint() destination { return destination{kind: a.kind, addr: a.target} }

@@ -31,6 +31,7 @@ type Dialer struct {
 	Ledger  *ledger.Ledger
 
 	misses misses
+	turns  turns
 	ports  ports
 }
 
@@ -85,6 +86,8 @@ func (d *dial) prepare() *reason.Error {
 	}
 	return nil
 }
+
+func (d *dial) mayFallBack() bool { return d.settings.Transports.Has(transport.TCP) }
 
 func networkOf(ip netip.Addr) string {
 	if ip.Is4() {
@@ -208,7 +211,7 @@ func (d *dial) dialPlain(ctx context.Context, address string, why *reason.Error)
 }
 
 func (d *dial) plain(tcp *net.TCPConn, why *reason.Error) (net.Conn, error) {
-	if !d.settings.Transports.Has(transport.TCP) {
+	if !d.mayFallBack() {
 		_ = tcp.Close()
 		return nil, &net.OpError{
 			Op: "dial", Net: d.network, Source: d.base.LocalAddr, Addr: tcp.RemoteAddr(),

@@ -171,16 +171,16 @@ func TestRDMAAThousandDialsAtOnce(t *testing.T) {
 	rush(t, here, peer, "rdma")
 }
 
-// rush leaves the time limits as they are, so dials may fall back. None may fail.
+// In a rush, dials may run out of time and fall back. None may fail.
 func rush(t *testing.T, here, peer lab.Host, transport string) {
-	o := lab.Options{Env: []string{"RDMANET_TRANSPORTS=tcp," + transport}}
+	o := lab.Options{Env: []string{"RDMANET_TRANSPORTS=tcp," + transport, "RDMANET_SETUP_TIMEOUT=4s"}}
 	_, address := startEcho(t, peer, o)
 	client := startCrowd(t, here, address, o)
 	require.Equal(t, "ok", ask(t, client, "dial 1"))
 	require.Equal(t, "ok", ask(t, client, "rush 1000"))
 	require.Equal(t, "ok", ask(t, client, "echo 100"))
 	t.Log(ask(t, client, "kinds"))
-	assert.Positive(t, count(t, client, transport))
+	assert.Greater(t, count(t, client, transport), 1, "the rush shuts everybody out")
 }
 
 func TestCyclesLeaveNothingBehind(t *testing.T) {

@@ -71,7 +71,8 @@ func startGuest(number site.Guest, cpus int, image, files string, cables plugs) 
 
 	const share = "local,security_model=none,readonly=on,multidevs=remap"
 	g.qemu = exec.Command("qemu-system-x86_64",
-		"-accel", "tcg,thread=multi", "-cpu", "max,la57=off", "-smp", strconv.Itoa(cpus), "-m", "3G",
+		// With cx16, QEMU 7.2 can corrupt the flags in the kernel's slab allocator.
+		"-accel", "tcg,thread=multi", "-cpu", "max,la57=off,cx16=off", "-smp", strconv.Itoa(cpus), "-m", "3G",
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-kernel", filepath.Join(image, "vmlinuz"), "-initrd", filepath.Join(image, "initrd"),
 		"-append", fmt.Sprintf("console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests %s=%d", site.EnvGuest, number),
