@@ -7,8 +7,12 @@ import (
 	"time"
 )
 
-// breathEvery bounds how long polling keeps the rest of a process from the network.
-const breathEvery = time.Millisecond
+const (
+	// Polling keeps the rest of a process from the network for about breathEvery,
+	// and breathCost longer for each goroutine that has to stand back.
+	breathEvery = time.Millisecond
+	breathCost  = 50 * time.Microsecond
+)
 
 // Go looks at the network only when a processor has nothing to run, or after
 // 10 ms. Goroutines that poll are always runnable, so once they are as many as the
@@ -20,13 +24,13 @@ var breath struct {
 	held atomic.Bool
 }
 
-func breathe(at time.Duration, crowd int) {
+func breathe(crowd int) {
 	if breath.held.Load() {
 		breath.hold.RLock()
 		defer breath.hold.RUnlock()
 		return
 	}
-	next := breath.next.Load()
+	at, next := now(), breath.next.Load()
 	if int64(at) < next || !breath.next.CompareAndSwap(next, int64(at+breathEvery)) || crowd < runtime.GOMAXPROCS(0) {
 		return
 	}
@@ -35,5 +39,5 @@ func breathe(at time.Duration, crowd int) {
 	breath.held.Store(true)
 	awaitPoller()
 	breath.held.Store(false)
-	breath.next.Store(int64(now() + breathEvery))
+	breath.next.Store(int64(now() + breathEvery + time.Duration(crowd)*breathCost))
 }

@@ -25,15 +25,20 @@ const (
 	// turn that a goroutine with real work has to wait.
 	maxYielding = 128
 
-	// tightPolls take about a microsecond, in which a peer that is polling too
-	// can answer.
-	tightPolls = 400
+	// tightPolls take a few microseconds, in which a peer that is polling too
+	// can answer, even one that yields.
+	tightPolls = 2500
 	// maxTightPause is the most waits that go without tight polling once it has failed.
 	maxTightPause = 256
 	// maxTightRun is the most waits in a row that end without a yield.
-	maxTightRun = 256
-	// threadYieldEvery is how many yields to other goroutines go with one to other threads.
-	threadYieldEvery = 4
+	maxTightRun = 1024
+	// auditEvery is how seldom a wait that yields is timed as a whole.
+	auditEvery = 4
+	// minTurns keeps a wait going whose time has gone to other goroutines' work.
+	minTurns = 4
+	// peersWork is the longest that a peer is taken to use a core that is offered
+	// to it, beyond its share for each waiter. A scheduler's time slice is longer.
+	peersWork = 500 * time.Microsecond
 )
 
 // Poller is what a Waiter waits for.
@@ -57,6 +62,7 @@ type Waiter struct {
 	shortWaits int // in a row, among those that slept
 
 	tightRun, tightPause, tightSkip int
+	waits                           uint
 }
 
 // NewWaiter returns a waiter that polls for limit at most. Under a CPU quota,
@@ -70,8 +76,9 @@ func NewWaiter(limit time.Duration) Waiter {
 }
 
 var (
-	epoch    = time.Now()
-	yielding atomic.Int32
+	epoch     = time.Now()
+	yielding  atomic.Int32
+	fruitless atomic.Int32 // turns of all goroutines since one found something
 )
 
 func now() time.Duration { return time.Since(epoch) }
@@ -118,6 +125,9 @@ func (w *Waiter) sleep(p Poller) {
 }
 
 func (w *Waiter) pollTightly(p Poller) bool {
+	if yielding.Load() > 0 {
+		return false // it would keep them waiting
+	}
 	if w.tightSkip > 0 {
 		w.tightSkip--
 		return false
@@ -142,27 +152,56 @@ func (w *Waiter) pollYielding(p Poller) bool {
 	if crowd > maxYielding {
 		return false
 	}
-	start := now()
-	breathe(start, int(crowd))
+	if w.waits++; w.waits%auditEvery != 0 {
+		return w.takeTurns(p)
+	}
+	breathe(int(crowd))
+	began := now()
+	ready := w.takeTurns(p)
+	// A long wait that took few turns means that the processors have other work.
+	// Then polling saves little, and takes time from that work.
+	if at := now(); ready && at-began > w.limit {
+		w.spend(2*w.limit, at)
+	}
+	return ready
+}
+
+func (w *Waiter) takeTurns(p Poller) bool {
+	// The first turn is free: it is often enough, and then it costs less than
+	// reading the clock.
+	var start time.Duration
 	for turn := 1; ; turn++ {
 		runtime.Gosched()
 		if p.Ready(1) {
+			if fruitless.Load() != 0 {
+				fruitless.Store(0)
+			}
 			w.earn()
 			return true
 		}
 		at := now()
-		if at-start > w.limit {
+		if turn == 1 {
+			start = at
+		} else if turn >= minTurns && at-start > w.limit {
 			w.spend(w.limit, at)
 			return false
 		}
-		if turn%threadYieldEvery == 0 {
-			// The peer may be waiting for this core. So may a thread that will
-			// keep it for milliseconds, which a sleeper would have been let in ahead of.
-			yieldThread()
-			if back := now(); back-at > w.limit {
-				w.spend(back-at, back)
-				return false
-			}
+		if crowd := yielding.Load(); fruitless.Add(1) >= 2*crowd && !w.offerCore(at, crowd) {
+			return false
 		}
 	}
+}
+
+// offerCore is for when nobody in the process has found anything: the peer may be
+// waiting for this core. It reports whether polling should go on. If a stranger
+// keeps the core, a sleeper would have been let in ahead of it.
+func (w *Waiter) offerCore(at time.Duration, crowd int32) bool {
+	fruitless.Store(0)
+	yieldThread()
+	back := now()
+	if back-at < peersWork+time.Duration(crowd)*2*saving {
+		return true
+	}
+	w.spend(back-at, back)
+	return false
 }
