@@ -40,10 +40,10 @@ func (s *stream) close() bool {
 // process. It waits for the peer's device or kernel, never its application, and
 // only as long as they keep answering.
 func (s *stream) finish() {
-	patience := min(s.settings.StallTimeout/2, 2*time.Second)
-	onTCP := s.wr.has(replayed)
+	patience, onTCP := s.patience(), s.wr.has(onLifeline)
 	s.endStream()
 	if onTCP {
+		s.discardInput()
 		return
 	}
 	delivery := s.link.Flush(patience)
@@ -51,6 +51,7 @@ func (s *stream) finish() {
 	case delivery == fabric.Unconfirmed || !s.phase.CompareAndSwap(onRings, over):
 		s.startMove(pathFailed(errUnconfirmed), patience)
 		s.awaitReplay(patience)
+		s.discardInput()
 	case delivery == fabric.AllDelivered:
 		sock.Reset(s.lifeline) // spares the port TIME_WAIT
 	default:
@@ -60,6 +61,17 @@ func (s *stream) finish() {
 		end := s.wr.ring.Written()
 		_, _ = s.writeLifeline(notice{kind: noticeClosed, from: end, to: ringbuf.EndAt(end)}.encode())
 		_ = s.lifeline.Close()
+	}
+}
+
+// patience is how long to wait for a peer's device or kernel that does not answer.
+func (s *stream) patience() time.Duration { return min(s.settings.StallTimeout/2, 2*time.Second) }
+
+// discardInput throws away what the application has left unread on the lifeline.
+// Closing a socket with unread input resets it and destroys unsent output.
+func (s *stream) discardInput() {
+	if isClosed(s.watched) {
+		sock.Discard(s.lifeline)
 	}
 }
 
@@ -78,14 +90,11 @@ func (s *stream) awaitReplay(patience time.Duration) {
 	}
 }
 
-// linger closes the lifeline of a stream that has moved. Closing a socket with
-// unread input resets it and destroys unsent output, so that goes first.
+// linger closes the lifeline of a stream that has moved, once its output is safe.
 func (s *stream) linger() {
 	deadline := time.Now().Add(maxLinger)
 	for pause := time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
-		if isClosed(s.watched) {
-			sock.Discard(s.lifeline)
-		}
+		s.discardInput()
 		if sock.HealthOf(s.lifeline).Unacked == 0 || time.Now().After(deadline) {
 			break
 		}

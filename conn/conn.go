@@ -132,11 +132,14 @@ func (c *Conn) SetReadBuffer(bytes int) error { return c.option(c.s.lifeline.Set
 // SetWriteBuffer applies to the lifeline. The ring's size is fixed at set-up.
 func (c *Conn) SetWriteBuffer(bytes int) error { return c.option(c.s.lifeline.SetWriteBuffer(bytes)) }
 
-// SetLinger with zero makes Close reset the connection. With any other value
-// Close delivers what was written.
+// SetLinger with zero makes Close, or an exit, reset the connection. With any
+// other value Close delivers what was written.
 func (c *Conn) SetLinger(seconds int) error {
 	c.s.resetOnClose.Store(seconds == 0)
-	return c.option(nil)
+	if seconds != 0 {
+		seconds = -1 // the kernel would block the close of the lifeline
+	}
+	return c.option(c.s.lifeline.SetLinger(seconds))
 }
 
 // option returns the result of setting an option on the lifeline, which is let

@@ -2,6 +2,7 @@ package conn
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"net"
@@ -56,14 +57,17 @@ func (s *stream) readFrom(r io.Reader) (total int64, err error) {
 	if v, ok := r.(*net.Buffers); ok {
 		return s.writeBuffers(v)
 	}
+	ready := readiness(r)
+	if ready == nil {
+		return copyThrough(writerFunc(s.write), r)
+	}
 	// The wait for input comes first, so that no other call waits behind it.
-	for ready := readiness(r); ready != nil && ready(); {
+	for ready() {
 		n, err := s.readIntoRing(r)
-		total += int64(n)
-		if errors.Is(err, errUseLifeline) {
-			break
+		if errors.Is(err, errNoRoom) {
+			n, err = s.readAndWrite(r)
 		}
-		if err != nil {
+		if total += int64(n); err != nil {
 			return total, ignoreEOF(err)
 		}
 	}
@@ -71,17 +75,33 @@ func (s *stream) readFrom(r io.Reader) (total int64, err error) {
 	return total + n, err
 }
 
+var errNoRoom = errors.New("the ring takes nothing now")
+
 func (s *stream) readIntoRing(r io.Reader) (int, error) {
-	s.wr.enter()
-	defer s.wr.mu.Unlock()
-	space, err := s.awaitSpace(int(s.size))
-	if err != nil {
-		return 0, err
+	w := &s.wr
+	w.enter()
+	defer w.mu.Unlock()
+	if w.load() != 0 || !s.refreshCredit() || w.ring.Space().Length == 0 {
+		return 0, errNoRoom
 	}
+	space := w.ring.Space().In(w.memory)
 	n, err := r.Read(space[:min(len(space), 2*s.traits.Chunk)])
 	s.advance(n)
 	s.publish()
 	return n, err
+}
+
+// readAndWrite makes sure that r has more before it waits for the ring, or fails
+// because of it.
+func (s *stream) readAndWrite(r io.Reader) (int, error) {
+	buf, _ := buffers.Get().(*[64 << 10]byte)
+	defer buffers.Put(buf)
+	n, readErr := r.Read(buf[:])
+	if n == 0 {
+		return 0, readErr
+	}
+	n, err := s.write(buf[:n])
+	return n, cmp.Or(err, readErr)
 }
 
 func takesRing(w io.Writer) bool {

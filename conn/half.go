@@ -18,12 +18,12 @@ import (
 type flags uint32
 
 const (
-	closed   flags = 1 << iota // by Close
-	expired                    // the deadline has passed
-	shut                       // by CloseRead or CloseWrite
-	broken                     // writing: nobody will read any more
-	offRing                    // the ring gets no further bytes from the link or from Write
-	replayed                   // writing: the lifeline has caught up with the ring
+	closed     flags = 1 << iota // by Close
+	expired                      // the deadline has passed
+	shut                         // by CloseRead or CloseWrite
+	broken                       // writing: nobody will read any more
+	offRing                      // the ring gets no further bytes from the link or from Write
+	onLifeline                   // writing: calls go to the lifeline
 )
 
 // half is what the reading and the writing side have in common: flags, a

@@ -6,6 +6,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/ringbuf"
@@ -49,6 +50,7 @@ func (s *stream) startMove(why *reason.Error, stalled time.Duration) {
 	go func() {
 		s.replay(why.Code == reason.Drained)
 		close(m.replayed)
+		s.resumeWrites()
 		<-s.closing
 		s.linger()
 		close(m.done)
@@ -66,15 +68,26 @@ func (s *stream) moved(peer notice) {
 	s.entry.Moved(why, time.Since(m.began))
 }
 
-// replay sends everything that the peer has not credited over the lifeline, and
-// then lets writes follow it there. It needs no answer: the peer drops what it
-// already has.
+// replay sends over the lifeline everything that may be missing from the peer's
+// ring. It needs no answer: the peer drops what it already has.
 func (s *stream) replay(drained bool) {
-	s.link.Stop()
 	w := &s.wr
+	w.mu.Lock()
+	s.publish()
+	w.mu.Unlock()
+	var patience time.Duration
+	if drained {
+		patience = s.patience() // the link still works
+	}
+	delivered := s.link.Flush(patience) != fabric.Unconfirmed
+	s.link.Stop()
+
 	w.mu.Lock()
 	ok := s.refreshCredit()
 	n := notice{kind: noticeMove, drained: drained, from: w.ring.Credited(), to: ringbuf.At(w.ring.Written())}
+	if delivered {
+		n.from = n.to.Pos()
+	}
 	if w.has(shut) {
 		n.to = ringbuf.EndAt(n.to.Pos())
 	}
@@ -95,11 +108,26 @@ func (s *stream) replay(drained bool) {
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.caughtUp = true
 	if w.has(shut) {
 		_ = s.lifeline.CloseWrite()
 	}
-	w.handOver()
-	w.raise(replayed)
+}
+
+// resumeWrites lets writes follow the replay, once the peer has moved too. A
+// notice that came after this process had closed and left would make the kernel
+// reset the lifeline, and drop the writes that it still held.
+func (s *stream) resumeWrites() {
+	select {
+	case <-s.closing:
+	case <-s.watched:
+		s.wr.mu.Lock()
+		defer s.wr.mu.Unlock()
+		if s.wr.caughtUp {
+			s.wr.handOver()
+			s.wr.raise(onLifeline)
+		}
+	}
 }
 
 // guard resets the connection when the peer's host has been silent for as long

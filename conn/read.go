@@ -46,7 +46,7 @@ func (s *stream) read(p []byte) (int, error) {
 	}
 	n := 0
 	for len(data) > 0 {
-		copied := copy(p[n:], data[:min(len(data), s.traits.Chunk)])
+		copied := fabric.Copy(p[n:], data[:min(len(data), s.traits.Chunk)])
 		s.consume(copied)
 		if n += copied; n == len(p) {
 			break

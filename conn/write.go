@@ -21,6 +21,7 @@ type writer struct {
 	memory    []byte
 	ring      ringbuf.Writer
 	published ringbuf.Pos
+	caughtUp  bool // the lifeline has been given all that the ring held
 	trim      trimmer
 }
 
@@ -85,7 +86,7 @@ func (s *stream) fill(p []byte) (int, error) {
 			}
 			return n, err
 		}
-		copied := copy(space[:min(len(space), s.traits.Chunk)], p[n:])
+		copied := fabric.Copy(space[:min(len(space), s.traits.Chunk)], p[n:])
 		s.advance(copied)
 		n += copied
 	}
@@ -113,7 +114,7 @@ func (s *stream) awaitSpace(want int) ([]byte, error) {
 			if err := f.writeError(); err != nil {
 				return nil, err
 			}
-			if f&replayed != 0 {
+			if f&onLifeline != 0 {
 				return nil, errUseLifeline
 			}
 			w.block(func() { w.wait(f, ^ringbuf.Mark(0)) })
@@ -201,7 +202,7 @@ func (s *stream) endStream() {
 	f := w.load()
 	switch {
 	case !w.raise(shut):
-	case f&replayed != 0:
+	case w.caughtUp:
 		_ = s.lifeline.CloseWrite()
 	case f&(offRing|broken) == 0:
 		raceRelease()

@@ -2,7 +2,6 @@ package fallback
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/netip"
 	"strings"
@@ -27,21 +26,24 @@ type attempt struct {
 	kind   transport.Kind
 	ends   fabric.Ends
 
-	offer   *handshake.Offer // while set-up goes on
-	bound   bool             // the socket's port is counted in ports
-	why     *reason.Error    // once set-up has failed
-	spoiled bool             // the server may not take the connection for a plain one
-	missed  destination      // the host that this attempt found silent, if any
+	offer       *handshake.Offer // while set-up goes on
+	bound       bool             // the socket's port is counted in ports
+	keepOnClose func()           // if bound, restores its linger option
+	why         *reason.Error    // once set-up has failed
+	spoiled     bool             // the server may not take the connection for a plain one
+	missed      destination      // the host that this attempt found silent, if any
 }
 
 // targetOf returns where the kernel will connect, given what the hook is told.
-func targetOf(network, address string) netip.AddrPort {
+func targetOf(network, address string, source netip.Addr) netip.AddrPort {
 	if strings.HasPrefix(address, ":") {
 		address = "0.0.0.0" + address
 	}
 	target, _ := netip.ParseAddrPort(address)
 	ip := target.Addr().Unmap()
-	if ip.IsUnspecified() {
+	if ip.IsUnspecified() && source.Is4() {
+		ip = source
+	} else if ip.IsUnspecified() {
 		ip = sock.Loopback(network == "tcp4")
 	}
 	if !ip.IsLinkLocalUnicast() {
@@ -52,7 +54,10 @@ func targetOf(network, address string) netip.AddrPort {
 
 // made reports whether the connection with these ends is the attempt's.
 func (a *attempt) made(ends fabric.Ends) bool {
-	return ends.Remote == a.target && (!a.bound || ends == a.ends)
+	if a.bound {
+		return ends.Local == a.ends.Local
+	}
+	return ends.Remote == a.target
 }
 
 // step returns the context for one step of set-up, and how long that may take.
@@ -90,55 +95,64 @@ func (a *attempt) start(ctx context.Context, raw syscall.RawConn) error {
 	}
 
 	a.ports.take()
-	sock.ResetOnClose(raw) // or a dial that is given up would leave the port in TIME_WAIT
+	a.keepOnClose = sock.ResetOnClose(raw) // or a dial that is given up would leave the port in TIME_WAIT
 	a.bound, a.ends = true, fabric.Ends{Local: source, Remote: a.target}
 	a.offer = handshake.NewOffer(session, a.ends)
-	step, cancel, wait := a.step(ctx)
-	defer cancel()
-	if err := a.offer.Announce(step); err != nil {
-		a.withdraw(ctx, err, wait)
-	}
+	a.try(ctx, a.offer.Announce)
 	return nil
 }
 
 func (a *attempt) endpoint() destination { return destination{kind: a.kind, addr: a.target} }
 
 // finish returns the link, or nil with the reason set.
-func (a *attempt) finish(ctx context.Context, tcp *net.TCPConn) fabric.Link {
+func (a *attempt) finish(ctx context.Context, tcp *net.TCPConn) (link fabric.Link) {
 	if a.bound {
-		_ = tcp.SetLinger(-1)
+		a.keepOnClose()
 	}
 	if a.offer == nil {
 		return nil
 	}
-	step, cancel, wait := a.step(ctx)
-	defer cancel()
-	link, err := a.offer.Finish(step, tcp)
-	if err != nil {
-		a.withdraw(ctx, err, wait)
-		return nil
+	a.try(ctx, func(step context.Context) (err error) {
+		if sock.Ends(tcp) != a.ends {
+			return errRedirected
+		}
+		link, err = a.offer.Finish(step, tcp)
+		return err
+	})
+	if link != nil {
+		a.misses.forget(a.endpoint())
 	}
-	a.misses.forget(a.endpoint())
 	return link
 }
 
-// costlyWait is how long a step must have waited for its timeout to say something
-// about the server, and not only about the caller's deadline.
+var errRedirected = reason.New(reason.NotSeen, "the kernel connected to another address than the one dialed")
+
+// costlyWait is how long a step must take to fail for its server to be avoided.
 const costlyWait = 100 * time.Millisecond
 
-// withdraw ends a set-up whose step has failed within the given wait.
-func (a *attempt) withdraw(ctx context.Context, err error, wait time.Duration) {
+// try runs one step of set-up, and withdraws if that fails.
+func (a *attempt) try(ctx context.Context, run func(context.Context) error) {
+	began := time.Now()
+	step, cancel, _ := a.step(ctx)
+	defer cancel()
+	err := run(step)
+	if err == nil {
+		return
+	}
 	offer := a.offer
-	a.offer, a.why = nil, reason.Of(err)
+	if a.offer, a.why = nil, reason.Of(err); a.why.Code == reason.PathFailed {
+		a.why = &reason.Error{Code: reason.SetupFailed, Cause: a.why.Cause} // nothing has moved
+	}
 	if ctx.Err() != nil {
 		offer.Close()
 		a.spoiled = true
 		return
 	}
-	if errors.Is(err, context.DeadlineExceeded) && wait >= min(costlyWait, a.settings.SetupTimeout) {
+	// A server that gives its reason is working, however slowly.
+	if !offer.Declined() && time.Since(began) >= min(costlyWait, a.settings.SetupTimeout) {
 		a.misses.add(a.endpoint(), a.why)
 	}
-	step, cancel, _ := a.step(ctx)
+	step, cancel, _ = a.step(ctx)
 	defer cancel()
 	a.spoiled = !offer.Withdraw(step, a.why.Code)
 }

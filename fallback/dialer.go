@@ -132,7 +132,7 @@ func (d *dial) control(ctx context.Context, network, address string, raw syscall
 	if err != nil {
 		return err
 	}
-	a := &attempt{dial: d, target: targetOf(network, address)}
+	a := &attempt{dial: d, target: targetOf(network, address, d.source.Addr())}
 	if err := a.start(ctx, raw); err != nil {
 		return err
 	}
@@ -177,7 +177,7 @@ func (d *dial) settle(tcp *net.TCPConn, err error) (winner *attempt) {
 		}
 	}
 	if winner == nil {
-		winner = &attempt{dial: d, why: reason.New(reason.NotSeen, "the kernel connected to another address than the one dialed")}
+		winner = &attempt{dial: d, why: errRedirected}
 	}
 	return winner
 }

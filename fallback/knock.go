@@ -76,6 +76,10 @@ func (a *attempt) knockAt(ctx context.Context, f fabric.Fabric, route fabric.Tar
 	if err != nil {
 		return nil, reason.Of(err)
 	}
+	if err := session.Affordable(); err != nil {
+		session.Close()
+		return nil, reason.Of(err)
+	}
 	return session, nil
 }
 
@@ -135,4 +139,3 @@ func (d *dial) retry(f fabric.Fabric, route fabric.Target, host destination) {
 		d.misses.forget(host)
 	}
 }
-

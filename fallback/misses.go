@@ -31,7 +31,7 @@ func (d destination) backoff(last time.Duration) time.Duration {
 
 const maxMisses = 4096
 
-// misses are the destinations where set-up has run into its time limit. One
+// misses are the destinations where set-up was slow to fail. One
 // that refuses at once costs little to ask again, and is not kept.
 type misses struct {
 	mu    sync.Mutex

@@ -24,7 +24,7 @@ func (l *Listener) admit(s fabric.Session, kind transport.Kind) {
 		handshake.Refuse(s, why.Code)
 		return
 	}
-	if !l.startSetup() {
+	if s.Affordable() != nil || !l.startSetup() {
 		handshake.Refuse(s, reason.Busy)
 		return
 	}

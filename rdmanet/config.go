@@ -48,7 +48,7 @@ type Config struct {
 	StallTimeout time.Duration
 
 	// AckTimeout is how long the RDMA device waits before it sends a packet
-	// again, by default an eighth of StallTimeout. RDMANET_ACK_TIMEOUT.
+	// again, by default half of StallTimeout. RDMANET_ACK_TIMEOUT.
 	AckTimeout time.Duration
 
 	// TypeOfService is the IP type-of-service byte of RDMA packets, by which
@@ -68,6 +68,9 @@ type Config struct {
 	// an address as it is. Both sides need the same mapping. RDMANET_ADDRESS_MAP.
 	MapAddress func(netip.Addr) netip.Addr
 }
+
+// forever stands for any longer time, so that multiples of it do not overflow.
+const forever = 365 * 24 * time.Hour
 
 // resolve merges the fields, the variables and the defaults.
 func (c *Config) resolve() (*settings.Settings, error) {
@@ -96,10 +99,10 @@ func (c *Config) apply(s *settings.Settings) (err error) {
 	if min(c.SetupTimeout, c.StallTimeout, c.AckTimeout) < 0 {
 		return errors.New("a timeout in Config is negative: want a time above zero, or zero for the default")
 	}
-	s.SetupTimeout = cmp.Or(c.SetupTimeout, s.SetupTimeout)
+	s.SetupTimeout = min(cmp.Or(c.SetupTimeout, s.SetupTimeout), forever)
 	s.StallTimeout = cmp.Or(c.StallTimeout, s.StallTimeout)
 	s.AckTimeout = cmp.Or(c.AckTimeout, s.AckTimeout)
-	s.Spin = max(0, cmp.Or(c.Spin, s.Spin))
+	s.Spin = min(max(0, cmp.Or(c.Spin, s.Spin)), forever)
 	s.TypeOfService = cmp.Or(c.TypeOfService, s.TypeOfService)
 	if len(c.Devices) > 0 {
 		s.Devices = slices.Clone(c.Devices)

@@ -78,8 +78,8 @@ func byCode(counts map[reason.Code]uint64) map[ReasonCode]uint64 {
 	return out
 }
 
-// Drain takes the process off a transport, to free a card or to rehearse its
-// failure. Open connections start to move to TCP, without losing a byte, and new
+// Drain takes the process off a transport, ahead of work on a card or to rehearse
+// its failure. Open connections start to move to TCP, without losing a byte, and new
 // ones keep off the transport until [Resume]. Drain returns the number of
 // connections that are moving; [Stats] shows when none is left. TCP itself cannot
 // be drained.

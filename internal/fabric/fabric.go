@@ -60,6 +60,8 @@ const MaxMessages = 3
 // Session is a connection through a door. One goroutine at a time uses it, and
 // ends with Close, Refuse or a successful Link.
 type Session interface {
+	// Affordable returns a reason if the process cannot spare what the session holds.
+	Affordable() error
 	// Admit completes a session that a Door accepted.
 	Admit(ctx context.Context) error
 	// Refuse turns a session down in place of Admit, and reports whether the

@@ -85,6 +85,9 @@ func (o *Offer) expect(ctx context.Context, want kind) (message, error) {
 	return m, err
 }
 
+// Declined reports whether the last step failed because the listener said no.
+func (o *Offer) Declined() bool { return o.declined }
+
 // Withdraw ends the offer, and reports whether the TCP connection can be used as
 // a plain one. If not, it must be reset.
 func (o *Offer) Withdraw(ctx context.Context, code reason.Code) bool {

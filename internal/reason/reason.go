@@ -5,6 +5,7 @@ package reason
 import (
 	"errors"
 	"fmt"
+	"syscall"
 )
 
 // Code is the stable name of one kind of reason. Codes reach logs, metrics and
@@ -50,13 +51,13 @@ var remedies = map[Code]string{
 	NotAllowed:   "list the destination in RDMANET_DESTINATIONS and the device in RDMANET_DEVICES",
 	Memlock:      "raise `ulimit -l` (Docker: --ulimit memlock=-1, systemd: LimitMEMLOCK=infinity) and RDMANET_PINNED_MEMORY",
 	PlainPeer:    "use rdmanet on both sides; if the peer does, ask its end of the connection for the reason",
-	NoAnswer:     "check that the peer has an RDMA device and that RoCE (UDP port 4791) passes, or raise RDMANET_SETUP_TIMEOUT",
+	NoAnswer:     "check that the server is not stopped or overloaded and, between hosts, that it has an RDMA device and RoCE (UDP port 4791) passes; or raise RDMANET_SETUP_TIMEOUT",
 	NotSeen:      "dial the server's own address, without NAT or a proxy in between",
 	Untrusted:    "find the process that holds the door (`ss -xlp`), or give both sides the same RDMANET_ADDRESS_MAP",
 	Version:      "upgrade the side that runs the older rdmanet",
-	Busy:         "dial less at once, accept sooner, or raise the limit that is named",
+	Busy:         "dial less at once, accept sooner, or raise the limit that is named (for open files, `ulimit -n`)",
 	SocketOption: "leave the option out to get a faster transport",
-	SetupFailed:  "if it persists, test the path with `rping` and compare the MTU of both hosts and the switches",
+	SetupFailed:  "if it persists between hosts, test the path with `rping` and compare the MTU of both hosts and the switches",
 	PathFailed:   "check the fabric; new connections use it again once it works",
 	Drained:      "call rdmanet.Resume",
 	Unmanaged:    "make the connection with rdmanet.Dial or rdmanet.Listen",
@@ -91,7 +92,11 @@ func New(code Code, cause string) *Error {
 // Wrap returns a reason with the given code whose cause is err, met while doing
 // what the first words say.
 func Wrap(code Code, doing string, err error) *Error {
-	return &Error{Code: code, Cause: fmt.Errorf("%s: %w", doing, err)}
+	inner := Of(err)
+	if outOfDescriptors(err) {
+		code = Busy
+	}
+	return &Error{Code: code, Cause: fmt.Errorf("%s: %w", doing, inner.Cause)}
 }
 
 // Of returns the reason in err's chain. Any other error is a failed set-up.
@@ -99,7 +104,14 @@ func Of(err error) *Error {
 	if r, ok := errors.AsType[*Error](err); ok {
 		return r
 	}
+	if outOfDescriptors(err) {
+		return &Error{Code: Busy, Cause: err}
+	}
 	return &Error{Code: SetupFailed, Cause: err}
+}
+
+func outOfDescriptors(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
 }
 
 func (e *Error) Error() string {

@@ -28,7 +28,7 @@ var variables = []struct {
 	{"RDMANET_DEVICES", func(s *Settings, v string) error { s.Devices = fields(v); return nil }},
 	{"RDMANET_DESTINATIONS", func(s *Settings, v string) (err error) { s.Destinations, err = parsePrefixes(v); return }},
 	{"RDMANET_ADDRESS_MAP", func(s *Settings, v string) (err error) { s.MapAddress, err = parseAddressMap(v); return }},
-	{"RDMANET_PINNED_MEMORY", func(s *Settings, v string) (err error) { s.PinnedMemory, err = parseSize(v); return }},
+	{"RDMANET_PINNED_MEMORY", func(s *Settings, v string) (err error) { s.PinnedMemory, err = parseBudget(v); return }},
 }
 
 // FromEnv returns the defaults as changed by the variables that getenv reports.
@@ -70,6 +70,15 @@ func parseTransports(list string) (transport.Set, error) {
 		return 0, errors.New("want a comma list of shm, rdma and tcp")
 	}
 	return set, nil
+}
+
+// parseBudget also takes the words that ulimit, systemd and Docker have for no limit.
+func parseBudget(text string) (Size, error) {
+	switch squeeze(text) {
+	case "unlimited", "infinity", "-1":
+		return 1 << 60, nil
+	}
+	return parseSize(text)
 }
 
 func parseRingSize(text string) (Size, error) {

@@ -43,6 +43,7 @@ func TestOrdinarySpellings(t *testing.T) {
 		{"RDMANET_RING_SIZE", func(s *S) { s.RingSize = settings.MinRingSize }, []string{"64"}},
 		{"RDMANET_RING_SIZE", func(s *S) { s.RingSize = settings.MaxRingSize }, []string{"64M"}},
 		{"RDMANET_PINNED_MEMORY", func(s *S) { s.PinnedMemory = 6 * settings.GiB }, []string{"6G", "6 gib", "6144Mi"}},
+		{"RDMANET_PINNED_MEMORY", func(s *S) { s.PinnedMemory = 1 << 60 }, []string{"Unlimited", "infinity", "-1"}},
 		{"RDMANET_SETUP_TIMEOUT", func(s *S) { s.SetupTimeout = 1500 * time.Millisecond }, []string{"1.5s", "1500ms", "1500 MS", "1s 500ms"}},
 		{"RDMANET_STALL_TIMEOUT", func(s *S) { s.StallTimeout = time.Minute }, []string{"1m", "60S"}},
 		{"RDMANET_ACK_TIMEOUT", func(s *S) { s.AckTimeout = 4 * time.Millisecond }, []string{"4ms"}},
@@ -75,7 +76,7 @@ func TestNonsenseIsAnErrorThatNamesTheVariable(t *testing.T) {
 	for name, values := range map[string][]string{
 		"RDMANET_TRANSPORTS":      {"udp", "rdma,tpc", "unknown", ";"},
 		"RDMANET_RING_SIZE":       {"big", "K", "0", "-4K", "63", "65M", "1T", "NaN", "Inf", "1e30"},
-		"RDMANET_PINNED_MEMORY":   {"lots", "-1", "0.5", "8MM", "99999999999G"},
+		"RDMANET_PINNED_MEMORY":   {"lots", "-2", "0.5", "8MM", "99999999999G"},
 		"RDMANET_SETUP_TIMEOUT":   {"5", "0", "-1s", "soon"},
 		"RDMANET_STALL_TIMEOUT":   {"750", "0s"},
 		"RDMANET_ACK_TIMEOUT":     {"14"},

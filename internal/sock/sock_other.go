@@ -30,7 +30,7 @@ func Bind(syscall.RawConn, netip.AddrPort) (netip.AddrPort, error) {
 }
 
 // ResetOnClose does nothing.
-func ResetOnClose(syscall.RawConn) {}
+func ResetOnClose(syscall.RawConn) (undo func()) { return func() {} }
 
 // Peek fails.
 func Peek(*net.TCPConn, []byte, int) (int, error) { return 0, Unsupported }

@@ -87,10 +87,18 @@ func Bind(raw syscall.RawConn, addr netip.AddrPort) (bound netip.AddrPort, err e
 }
 
 // ResetOnClose is SetLinger(0) for a socket that is not yet a connection.
-func ResetOnClose(raw syscall.RawConn) {
+func ResetOnClose(raw syscall.RawConn) (undo func()) {
+	set := func(l *unix.Linger) {
+		_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER, l) })
+	}
+	old := new(unix.Linger)
 	_ = raw.Control(func(fd uintptr) {
-		_ = unix.SetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+		if l, err := unix.GetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER); err == nil {
+			old = l
+		}
 	})
+	set(&unix.Linger{Onoff: 1})
+	return func() { set(old) }
 }
 
 func boundAddr(fd int) netip.AddrPort {

@@ -85,7 +85,9 @@ func (f *Fabric) Open(b fabric.Binding, s *settings.Settings) (fabric.Door, erro
 func options(s *settings.Settings) Options {
 	o := Options{Devices: s.Devices, TypeOfService: s.TypeOfService, AckTimeout: s.AckTimeout}
 	if o.AckTimeout == 0 {
-		o.AckTimeout = s.StallTimeout / 8 // a send is tried eight times
+		// Long enough that a queue in a busy switch sets off no retransmissions,
+		// which would lengthen it. Short enough for one to come before the move.
+		o.AckTimeout = s.StallTimeout / 2
 	}
 	return o
 }

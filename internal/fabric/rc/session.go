@@ -71,6 +71,9 @@ func newSession(f *Fabric, qp QueuePair, s *settings.Settings, r role) *session 
 	return &session{link: newLink(qp, f.Budget, s.StallTimeout), fabric: f, settings: s, role: r, queues: queues}
 }
 
+// Affordable leaves it to Admit, which pins the first memory.
+func (s *session) Affordable() error { return nil }
+
 // Admit makes the queues and connects them, on either side.
 func (s *session) Admit(ctx context.Context) error {
 	if err := s.createQueues(); err != nil {

@@ -30,7 +30,7 @@ const (
 
 // defaultRing holds a burst of several large writes and still fits, with the
 // buffers on both ends, in a core's second-level cache.
-const defaultRing ringbuf.Size = 256 << 10
+const defaultRing ringbuf.Size = 512 << 10
 
 const noFile = -1
 
@@ -38,6 +38,7 @@ const noFile = -1
 // and sends its descriptor with its grant.
 type session struct {
 	socket   *os.File
+	fd       int // the socket's
 	raw      syscall.RawConn
 	role     role
 	settings *settings.Settings
@@ -57,7 +58,17 @@ func newSession(fd int, r role, s *settings.Settings) *session {
 		peer = &unix.Ucred{Uid: ^uint32(0)} // owns no socket
 	}
 	socket, raw := adopt(fd)
-	return &session{socket: socket, raw: raw, role: r, settings: s, peer: *peer, memfd: noFile}
+	return &session{socket: socket, fd: fd, raw: raw, role: r, settings: s, peer: *peer, memfd: noFile}
+}
+
+// Affordable keeps half of the process's descriptors for TCP, which needs one a
+// connection and not two. The kernel hands out the lowest that is free.
+func (s *session) Affordable() error {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil && uint64(s.fd) > limit.Cur/2 {
+		return reason.New(reason.Busy, fmt.Sprintf("this process uses half of its %d open files", limit.Cur))
+	}
+	return nil
 }
 
 func (s *session) Admit(context.Context) error { return nil }
