@@ -87,6 +87,21 @@ func lookAtHost() ([]card, error) {
 	return readCards(os.DirFS("/sys/class/infiniband")), nil
 }
 
+// Faults says, by name, why streams cannot use a device of class, which is
+// /sys/class/infiniband. A device that they can use has no entry.
+func Faults(class fs.FS, allowed []string) map[string]*reason.Error {
+	faults := make(map[string]*reason.Error)
+	for _, c := range readCards(class) {
+		switch {
+		case !allows(allowed, c.name):
+			faults[c.name] = notAllowed(c.name)
+		case c.fault != nil:
+			faults[c.name] = c.fault
+		}
+	}
+	return faults
+}
+
 // readCards reads sysfs, whose files hold a number and its name.
 func readCards(class fs.FS) []card {
 	number := func(file string) string {
@@ -121,7 +136,7 @@ func usable(id *verbs.ID, o rc.Options) (verbs.PortInfo, error) {
 	case device == nil:
 		return verbs.PortInfo{}, reason.New(reason.NoRoute, "the address is on no RDMA device")
 	case !allows(o.Devices, device.Name()):
-		return verbs.PortInfo{}, reason.New(reason.NotAllowed, device.Name()+" is not among the allowed devices")
+		return verbs.PortInfo{}, notAllowed(device.Name())
 	case device.Transport() == verbs.TransportIWARP:
 		return verbs.PortInfo{}, iWARP(device.Name())
 	case device.Transport() != verbs.TransportInfiniBand:
@@ -139,6 +154,10 @@ func usable(id *verbs.ID, o rc.Options) (verbs.PortInfo, error) {
 
 func allows(allowed []string, device string) bool {
 	return len(allowed) == 0 || slices.ContainsFunc(allowed, func(name string) bool { return strings.EqualFold(name, device) })
+}
+
+func notAllowed(device string) *reason.Error {
+	return reason.New(reason.NotAllowed, device+" is not among the allowed devices")
 }
 
 func iWARP(device string) *reason.Error {

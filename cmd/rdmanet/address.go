@@ -1,0 +1,63 @@
+package main
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+	"unicode"
+
+	"github.com/go-rdma/rdma/cmd/rdmanet/internal/forward"
+)
+
+// parseListen reads [tcp://|rdmanet://][HOST]:PORT. Port 0 asks for a free one.
+func parseListen(text string) (forward.Side, error) {
+	bad := func(why string) (forward.Side, error) {
+		return forward.Side{}, fmt.Errorf("address %q %s; want HOST:PORT, such as 10.0.0.7:8080 or [fd00::7]:8080", text, why)
+	}
+	var side forward.Side
+	rest := strings.TrimRight(strings.TrimSpace(text), ",/")
+	if scheme, after, ok := strings.Cut(rest, "://"); ok {
+		side.Accelerated, rest = strings.EqualFold(scheme, "rdmanet"), after
+		if !side.Accelerated && !strings.EqualFold(scheme, "tcp") {
+			return bad("has a prefix other than rdmanet:// and tcp://")
+		}
+	}
+	host, port, err := net.SplitHostPort(rest)
+	switch {
+	case err != nil && strings.Count(rest, ":") > 1 && !strings.Contains(rest, "]"):
+		return bad("has too many colons")
+	case err != nil || port == "":
+		return bad("has no port")
+	}
+	number, err := strconv.ParseUint(strings.TrimSpace(port), 10, 16)
+	if err != nil {
+		return bad("has a port that is not a number up to 65535")
+	}
+	if host = strings.TrimSpace(host); !validHost(host) {
+		return bad("has neither a host name nor an IP address")
+	}
+	side.Address = net.JoinHostPort(host, strconv.FormatUint(number, 10))
+	return side, nil
+}
+
+// parseTarget is parseListen for an address that is dialed.
+func parseTarget(text string) (forward.Side, error) {
+	side, err := parseListen(text)
+	if err == nil && strings.HasSuffix(side.Address, ":0") {
+		err = fmt.Errorf("address %q has port 0; want one from 1 to 65535", text)
+	}
+	return side, err
+}
+
+func validHost(host string) bool {
+	if _, err := netip.ParseAddr(host); err == nil || host == "" {
+		return true
+	}
+	foreign := func(c rune) bool {
+		return !unicode.IsLetter(c) && !unicode.IsDigit(c) && !strings.ContainsRune(".-_", c)
+	}
+	mistypedIP := strings.Trim(host, "0123456789.") == ""
+	return !mistypedIP && !strings.ContainsFunc(host, foreign)
+}

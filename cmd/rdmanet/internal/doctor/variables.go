@@ -1,0 +1,94 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/go-rdma/rdma/internal/settings"
+)
+
+// variable is an entry of the environment that seems meant for rdmanet.
+type variable struct {
+	name, value string
+	err         error // why the value makes no sense
+}
+
+func readVariables(environ []string) []variable {
+	var found []variable
+	for _, entry := range slices.Sorted(slices.Values(environ)) {
+		name, value, _ := strings.Cut(entry, "=")
+		if !strings.HasPrefix(strings.ReplaceAll(strings.ToUpper(name), "_", ""), "RDMANET") {
+			continue
+		}
+		alone := map[string]string{name: value}
+		_, err := settings.FromEnv(func(name string) string { return alone[name] })
+		found = append(found, variable{name, value, err})
+	}
+	return found
+}
+
+func (f *facts) checkVariables(r *Report) {
+	if len(f.variables) == 0 {
+		r.ok(Variables, "", "no RDMANET_* variable is set")
+	}
+	for _, v := range f.variables {
+		finding := Finding{Check: Variables, Subject: v.name, Fix: "unset " + shellWord(v.name)}
+		switch near := nearest(v.name); {
+		case v.err != nil:
+			finding.Status, finding.Detail = Fail, strings.TrimPrefix(v.err.Error(), v.name+"=")
+			finding.Fix += "  # or correct it: every Dial and Listen fails"
+		case near != v.name:
+			finding.Status, finding.Detail = Warn, "unknown and ignored; the nearest known name is "+near
+			// The value of an unknown variable is not shown: it may be a secret.
+			if distance(strings.ToUpper(v.name), near) <= maxTypos && shellWord(v.name) == v.name {
+				finding.Fix = fmt.Sprintf(`export %s="$%s"; %s`, near, v.name, finding.Fix)
+			}
+		default:
+			finding.Status, finding.Detail, finding.Fix = OK, strconv.Quote(v.value), ""
+		}
+		r.add(finding)
+	}
+}
+
+// maxTypos is the distance up to which a name is taken for a known one.
+const maxTypos = 3
+
+func nearest(name string) string {
+	name = strings.ToUpper(name)
+	return slices.MinFunc(settings.Variables(), func(a, b string) int {
+		return cmp.Compare(distance(name, a), distance(name, b))
+	})
+}
+
+// distance counts the insertions, deletions and replacements that turn a into b.
+func distance(a, b string) int {
+	row := make([]int, len(b)+1)
+	for j := range row {
+		row[j] = j
+	}
+	for i := range len(a) {
+		diagonal := row[0]
+		row[0]++
+		for j := range len(b) {
+			if a[i] != b[j] {
+				diagonal++
+			}
+			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
+		}
+	}
+	return row[len(b)]
+}
+
+var plainWord = regexp.MustCompile(`^\w+$`)
+
+// shellWord quotes a name so that a command can be pasted safely.
+func shellWord(name string) string {
+	if plainWord.MatchString(name) {
+		return name
+	}
+	return "'" + strings.ReplaceAll(name, "'", `'\''`) + "'"
+}

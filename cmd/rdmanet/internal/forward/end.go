@@ -1,0 +1,90 @@
+package forward
+
+import (
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+// end is one of a relay's two connections. Its linger time is zero until its
+// outgoing stream is complete and it is closed, so that even the death of the
+// process shows as a reset.
+type end struct {
+	conn     rdmanet.Conn
+	complete bool // closeWrite has succeeded
+
+	writing sync.Mutex
+	taken   error // the reset that a write was told of
+}
+
+func newEnd(c net.Conn) *end {
+	e := &end{conn: c.(rdmanet.Conn)} // as is every connection on "tcp"
+	_ = e.conn.SetLinger(0)
+	return e
+}
+
+// read is Read, except that a reset never looks like an end. The kernel tells
+// only one call of a reset: if that was a write, reads see io.EOF.
+func (e *end) read(p []byte) (int, error) {
+	n, err := e.conn.Read(p)
+	if tcp, ok := e.conn.(*net.TCPConn); ok && err == io.EOF {
+		if sock.HealthOf(tcp).Closed {
+			e.writing.Lock() // no write blocks on a closed socket
+		} else if !e.writing.TryLock() {
+			return n, err
+		}
+		defer e.writing.Unlock()
+		if e.taken != nil {
+			err = e.taken
+		}
+	}
+	return n, err
+}
+
+func (e *end) write(p []byte) error {
+	e.writing.Lock()
+	defer e.writing.Unlock()
+	_, err := e.conn.Write(p)
+	// A reset that follows a clean end gives EPIPE.
+	if err != nil && !errors.Is(err, syscall.EPIPE) {
+		e.taken = err
+	}
+	return err
+}
+
+func (e *end) closeWrite() error {
+	err := e.conn.CloseWrite()
+	e.complete = err == nil
+	return err
+}
+
+// deviceTime is what an RDMA device, which cannot be asked, gets to send its queue.
+const deviceTime = 100 * time.Millisecond
+
+// flush waits for what was written to arrive, since a reset would destroy it.
+func (e *end) flush(limit time.Time) {
+	if tcp, ok := e.conn.(*net.TCPConn); ok {
+		for pause := time.Millisecond; sock.HealthOf(tcp).Unacked > 0 && time.Now().Before(limit); pause *= 2 {
+			time.Sleep(min(pause, time.Until(limit)))
+		}
+	} else if !e.complete && rdmanet.Inspect(e.conn).Transport != rdmanet.SharedMemory {
+		time.Sleep(deviceTime)
+	}
+}
+
+// close delivers a complete stream, and resets any other.
+func (e *end) close() {
+	if e.complete {
+		_ = e.conn.SetLinger(-1)
+	}
+	_ = e.conn.Close()
+}
+
+// reset may be called during any other method.
+func (e *end) reset() { _ = e.conn.Close() }

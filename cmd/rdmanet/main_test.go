@@ -1,0 +1,98 @@
+package main
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/cmd/rdmanet/internal/forward"
+	"github.com/go-rdma/rdma/internal/lab"
+)
+
+func TestMain(m *testing.M) {
+	lab.Main(m, map[string]lab.Role{"tool": func(args []string) error {
+		os.Exit(int(run(args, os.Stdout, os.Stderr)))
+		return nil
+	}})
+}
+
+// invoke runs the tool in this process.
+func invoke(args ...string) (code exitCode, stdout, stderr string) {
+	var out, errs strings.Builder
+	code = run(args, &out, &errs)
+	return code, out.String(), errs.String()
+}
+
+func TestHelpVersionAndCompletion(t *testing.T) {
+	for args, want := range map[string]string{
+		"":                              "forward",
+		"--help":                        "doctor",
+		"help probe":                    "--require",
+		"FORWARD -h":                    "--drain-timeout",
+		"--version":                     " go1.",
+		"completion bash":               "__start_rdmanet",
+		"__complete probe --require rd": "rdma\n",
+	} {
+		code, stdout, _ := invoke(strings.Fields(args)...)
+		assert.Equal(t, exitOK, code, args)
+		assert.Contains(t, stdout, want, args)
+	}
+}
+
+func TestBadInputNamesTheCauseAndWhatIsAccepted(t *testing.T) {
+	for args, want := range map[string]string{
+		"docter":                                    "did you mean doctor?",
+		"xyzzy":                                     "doctor, forward, probe",
+		"completion csh1234":                        "bash, fish",
+		"doctor --jsno":                             "--jsno; want one of --help, --json, --require",
+		"doctor now":                                `unexpected argument "now"`,
+		"doctor --require roce":                     "shm, rdma and tcp",
+		"probe":                                     "missing HOST:PORT",
+		"probe localhost":                           "has no port; want HOST:PORT",
+		"probe ::1:80":                              "[fd00::7]:8080",
+		"probe localhost:65536":                     "up to 65535",
+		"probe localhost:0":                         "from 1 to 65535",
+		"probe 127.0.0.256:80":                      "nor an IP address",
+		"probe http://localhost:80":                 "rdmanet:// and tcp://",
+		"probe --timeout 5 localhost:80":            "with its unit",
+		"probe --timeout 0 localhost:80":            "above zero",
+		"probe --\x1b[2J":                           `--\x1b[2J`,
+		"forward 127.0.0.1:0":                       "missing TARGET",
+		"forward 127.0.0.1:0 127.0.0.1:1":           "put rdmanet://",
+		"forward --drain-timeout -1s :0 rdmanet://": "with its unit",
+	} {
+		code, stdout, stderr := invoke(strings.Fields(args)...)
+		assert.Equal(t, exitUsage, code, args)
+		assert.Empty(t, stdout, args)
+		assert.Contains(t, stderr, want, args)
+	}
+}
+
+func TestABadVariableIsBadInput(t *testing.T) {
+	t.Setenv("RDMANET_RING_SIZE", "big")
+	for _, args := range []string{"probe 127.0.0.1:1", "forward 127.0.0.1:0 rdmanet://127.0.0.1:1"} {
+		code, _, stderr := invoke(strings.Fields(args)...)
+		assert.Equal(t, exitUsage, code)
+		assert.Contains(t, stderr, `RDMANET_RING_SIZE="big": want a size`)
+	}
+}
+
+func TestOrdinarySpellingsOfAnAddress(t *testing.T) {
+	for text, want := range map[string]forward.Side{
+		" Cache-1.example:6379, ": {Address: "Cache-1.example:6379"},
+		"TCP://[::1]:080/":        {Address: "[::1]:80"},
+		"RDMAnet://:7379":         {Address: ":7379", Accelerated: true},
+		"[fe80::1%eth0]: 80":      {Address: "[fe80::1%eth0]:80"},
+	} {
+		got, err := parseTarget(text)
+		require.NoError(t, err)
+		assert.Equal(t, want, got)
+	}
+}
+
+func TestTextStaysText(t *testing.T) {
+	assert.Equal(t, `a\x1b[2J\r\n\u202e'µ"`, printable("a\x1b[2J\r\n\u202e'µ\""))
+}
