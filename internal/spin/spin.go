@@ -117,10 +117,14 @@ func (w *Waiter) sleep(p Poller) {
 	start := now()
 	p.Park()
 	// A wait that slept includes the wake-up of both sides.
-	if end := now(); end-start > 2*w.limit {
+	end := now()
+	if w.shortWaits++; end-start > 2*w.limit {
 		w.shortWaits = 0
-	} else if w.shortWaits++; w.shortWaits >= 2 && end > w.bannedTill {
-		w.credit = w.limit / 2
+	}
+	if end > w.bannedTill {
+		if w.credit = join(end, end-start, w.limit); w.credit == 0 && w.shortWaits >= 2 {
+			w.credit = w.limit / 2
+		}
 	}
 }
 
@@ -141,6 +145,7 @@ func (w *Waiter) pollTightly(p Poller) bool {
 	w.earn()
 	if w.tightRun++; w.tightRun == maxTightRun {
 		w.tightRun = 0
+		notePaying(now())
 		return w.pollYielding(p)
 	}
 	return true
@@ -162,6 +167,8 @@ func (w *Waiter) pollYielding(p Poller) bool {
 	// Then polling saves little, and takes time from that work.
 	if at := now(); ready && at-began > w.limit {
 		w.spend(2*w.limit, at)
+	} else if ready && w.credit > maxCredit/2 {
+		notePaying(at)
 	}
 	return ready
 }

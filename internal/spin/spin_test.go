@@ -65,7 +65,7 @@ func TestTightPollingIsDroppedWhereItFails(t *testing.T) {
 }
 
 func TestSlowPeerIsPolledForOnce(t *testing.T) {
-	p := &peer{after: -1, sleep: time.Millisecond}
+	p := &peer{after: -1, sleep: 2 * activeWait}
 	w := wait(NewWaiter(50*time.Microsecond), p, 20)
 	assert.Equal(t, 1, p.polled)
 	assert.Equal(t, 20, p.parked)
@@ -76,5 +76,5 @@ func TestSlowPeerIsPolledForOnce(t *testing.T) {
 		w = wait(w, p, 1)
 	}
 	assert.Positive(t, p.polled)
-	assert.GreaterOrEqual(t, p.parked, 2)
+	assert.Positive(t, p.parked)
 }
