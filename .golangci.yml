@@ -42,10 +42,10 @@ linters:
     depguard:
       rules:
         grpc:
-          files: ["!$test", "!**/grpcdial/**", "!**/examples/**", "!**/bench/**", "!**/cmd/**", "!**/integration/**"]
+          files: ["!$test", "!**/grpcdial/**", "!**/rdmahttp/**", "!**/examples/**", "!**/bench/**", "!**/cmd/**", "!**/integration/**"]
           deny:
             - { pkg: google.golang.org/grpc, desc: only grpcdial links gRPC }
-            - { pkg: net/http, desc: the library does not link net/http }
+            - { pkg: net/http, desc: only rdmahttp links net/http }
         below-the-front-door:
           files:
             - "!$test"

@@ -109,14 +109,18 @@ func (d *door) close() {
 		d.open.Close()
 		d.open = nil
 	}
-	d.setShut(nil)
+	d.listener.config.Ledger.DropDoor(d.name())
+}
+
+func (d *door) name() ledger.Door {
+	return ledger.Door{Listener: d.listener.Addr(), Transport: d.fabric.Transport()}
 }
 
 func (d *door) setShut(why *reason.Error) {
 	d.mu.Lock()
 	d.shut = why
 	d.mu.Unlock()
-	d.listener.config.Ledger.SetDoor(ledger.Door{Listener: d.listener.Addr(), Transport: d.fabric.Transport()}, why)
+	d.listener.config.Ledger.SetDoor(d.name(), why)
 }
 
 func (d *door) whyShut() *reason.Error {

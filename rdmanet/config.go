@@ -18,8 +18,9 @@ import (
 // the value of the variable named with it, or else its default. Variables are read
 // at each Dial and Listen, and a value that makes no sense fails the call.
 //
-// RDMANET_PINNED_MEMORY has no field, since it holds for the whole process: it is
-// the budget for RDMA rings and queues, by default what RLIMIT_MEMLOCK allows.
+// Two variables hold for the whole process, and have no field. RDMANET_PINNED_MEMORY
+// is the budget for RDMA rings and queues, by default what RLIMIT_MEMLOCK allows.
+// RDMANET_LOG (warn, info or debug) sends events to the default [log/slog] handler.
 type Config struct {
 	// Transports lists what may be used, by default all three. TCP alone
 	// switches the library off. Without TCP, a dial that gets nothing faster

@@ -2,21 +2,17 @@
 package main
 
 import (
-	"context"
 	"flag"
 	"fmt"
 	"io"
 	"log"
-	"net"
 	"net/http"
 	"os"
 	"time"
 
+	"github.com/go-rdma/rdma/rdmahttp"
 	"github.com/go-rdma/rdma/rdmanet"
 )
-
-// connKey is the context key under which a handler finds its connection.
-type connKey struct{}
 
 func main() {
 	address := flag.String("listen", "127.0.0.1:0", "`address` to listen on")
@@ -34,10 +30,6 @@ func run(address string) error {
 	server := &http.Server{
 		Handler:           http.HandlerFunc(greet),
 		ReadHeaderTimeout: 10 * time.Second,
-		// Only for greet, which reports the transport.
-		ConnContext: func(ctx context.Context, c net.Conn) context.Context {
-			return context.WithValue(ctx, connKey{}, c)
-		},
 	}
 	defer server.Close()
 	go func() { _ = server.Serve(l) }()
@@ -46,15 +38,11 @@ func run(address string) error {
 }
 
 func greet(w http.ResponseWriter, r *http.Request) {
-	c, _ := r.Context().Value(connKey{}).(net.Conn)
-	fmt.Fprintln(w, "hello over", rdmanet.Inspect(c).Transport)
+	fmt.Fprintln(w, "hello over", rdmahttp.Inspect(r).Transport)
 }
 
 func fetch(url string) error {
-	client := &http.Client{Transport: &http.Transport{
-		DialContext:       rdmanet.DialContext,
-		ForceAttemptHTTP2: true, // Any DialContext switches HTTP/2 off without this.
-	}}
+	client := rdmahttp.NewClient() // In place of http.DefaultClient.
 	defer client.CloseIdleConnections()
 
 	response, err := client.Get(url)

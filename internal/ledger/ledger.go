@@ -39,7 +39,8 @@ type Stream interface {
 
 // Ledger is the record. The zero value is empty and ready.
 type Ledger struct {
-	drained [transport.Count]atomic.Bool
+	drained   [transport.Count]atomic.Bool
+	observers atomic.Pointer[[]*observer] // replaced whole, under mu
 
 	mu     sync.Mutex
 	byEnds map[fabric.Ends]*Entry
@@ -68,11 +69,21 @@ type Entry struct {
 // Plain records a connection that runs on TCP from the start.
 func (l *Ledger) Plain(c *net.TCPConn, why *reason.Error) {
 	l.add(c, &Entry{status: Status{Why: why}})
+	l.emit(Event{Kind: Opened, Local: c.LocalAddr(), Remote: c.RemoteAddr(), Status: Status{Why: why}})
 }
 
 // Open records a connection that starts on rings. Started must follow.
 func (l *Ledger) Open(s Stream, lifeline *net.TCPConn, status Status) *Entry {
-	return l.add(lifeline, &Entry{status: status, stream: s})
+	e := l.add(lifeline, &Entry{status: status, stream: s})
+	l.emit(e.event(Opened))
+	return e
+}
+
+func (e *Entry) event(kind EventKind) Event {
+	return Event{
+		Kind: kind, Status: e.status,
+		Local: net.TCPAddrFromAddrPort(e.ends.Local), Remote: net.TCPAddrFromAddrPort(e.ends.Remote),
+	}
 }
 
 func (l *Ledger) add(c *net.TCPConn, e *Entry) *Entry {
@@ -123,21 +134,25 @@ func (e *Entry) Started() {
 func (e *Entry) Moved(why *reason.Error, stall time.Duration) {
 	l := e.ledger
 	l.mu.Lock()
-	defer l.mu.Unlock()
 	e.count()
 	e.status = Status{Why: why, Moved: true, Stall: stall}
 	put(&l.totals.Moves, why.Code, l.totals.Moves[why.Code]+1)
 	l.totals.Stall += stall
 	l.totals.LongestStall = max(l.totals.LongestStall, stall)
+	event := e.event(Moved)
+	l.mu.Unlock()
+	l.emit(event)
 }
 
 // Closed records that the application has closed the connection.
 func (e *Entry) Closed() {
 	e.ledger.mu.Lock()
-	defer e.ledger.mu.Unlock()
 	e.count()
 	e.closed, e.stream = true, nil
 	delete(e.ledger.open, e)
+	event := e.event(Closed)
+	e.ledger.mu.Unlock()
+	e.ledger.emit(event)
 }
 
 // count adds the connection's latest traffic to the totals.
@@ -199,15 +214,30 @@ type Door struct {
 	Transport transport.Kind
 }
 
-// SetDoor records why a door is shut or, with nil, that it is open or gone.
+// SetDoor records why a door is shut or, with nil, that it is open.
 func (l *Ledger) SetDoor(d Door, shut *reason.Error) {
 	l.mu.Lock()
-	defer l.mu.Unlock()
+	old := l.doors[d]
 	if shut == nil {
 		delete(l.doors, d)
 	} else {
 		put(&l.doors, d, shut)
 	}
+	l.mu.Unlock()
+	status := Status{Transport: d.Transport, Why: shut}
+	switch {
+	case shut != nil && (old == nil || old.Code != shut.Code):
+		l.emit(Event{Kind: DoorShut, Local: d.Listener, Status: status})
+	case shut == nil && old != nil:
+		l.emit(Event{Kind: DoorOpened, Local: d.Listener, Status: status})
+	}
+}
+
+// DropDoor forgets the door of a listener that has closed.
+func (l *Ledger) DropDoor(d Door) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	delete(l.doors, d)
 }
 
 // Totals are the sums since the process began.

@@ -31,6 +31,7 @@ var configuredBudget atomic.Int64
 
 // Configure applies the settings that hold for the whole process.
 func Configure(s *settings.Settings) {
+	configureLog(s.Log)
 	if settings.Size(configuredBudget.Swap(int64(s.PinnedMemory))) == s.PinnedMemory {
 		return
 	}

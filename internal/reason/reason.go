@@ -5,6 +5,8 @@ package reason
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"syscall"
 )
 
@@ -65,6 +67,9 @@ var remedies = map[Code]string{
 
 // Remedy says what an operator can do about reasons with this code.
 func (c Code) Remedy() string { return remedies[c] }
+
+// Codes returns every code, in order.
+func Codes() []Code { return slices.Sorted(maps.Keys(remedies)) }
 
 // Known returns the code with the given name, which came from a peer. One that
 // this version does not have counts as a failed set-up.

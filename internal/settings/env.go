@@ -3,6 +3,7 @@ package settings
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"strconv"
 	"strings"
@@ -29,6 +30,16 @@ var variables = []struct {
 	{"RDMANET_DESTINATIONS", func(s *Settings, v string) (err error) { s.Destinations, err = parsePrefixes(v); return }},
 	{"RDMANET_ADDRESS_MAP", func(s *Settings, v string) (err error) { s.MapAddress, err = parseAddressMap(v); return }},
 	{"RDMANET_PINNED_MEMORY", func(s *Settings, v string) (err error) { s.PinnedMemory, err = parseBudget(v); return }},
+	{"RDMANET_LOG", func(s *Settings, v string) (err error) { s.Log, err = parseLevel(v); return }},
+}
+
+// Variables returns the names of all variables.
+func Variables() []string {
+	names := make([]string, len(variables))
+	for i, v := range variables {
+		names[i] = v.name
+	}
+	return names
 }
 
 // FromEnv returns the defaults as changed by the variables that getenv reports.
@@ -121,6 +132,22 @@ func parseSpin(text string) (time.Duration, error) {
 		return 0, errors.New("want off, or a time with its unit, such as 50us")
 	}
 	return d, nil
+}
+
+func parseLevel(text string) (slog.Level, error) {
+	switch squeeze(text) {
+	case "off", "no", "false", "none", "0":
+		return LogOff, nil
+	case "error":
+		return slog.LevelError, nil
+	case "warn", "warning":
+		return slog.LevelWarn, nil
+	case "info", "on", "yes", "true", "1":
+		return slog.LevelInfo, nil
+	case "debug":
+		return slog.LevelDebug, nil
+	}
+	return 0, errors.New("want off, warn, info or debug")
 }
 
 func parseByte(text string) (uint8, error) {

@@ -3,6 +3,7 @@
 package settings
 
 import (
+	"log/slog"
 	"net/netip"
 	"time"
 
@@ -23,7 +24,11 @@ type Settings struct {
 	Destinations  []netip.Prefix
 	MapAddress    func(netip.Addr) netip.Addr // may be nil
 	PinnedMemory  Size                        // zero derives it from RLIMIT_MEMLOCK
+	Log           slog.Level
 }
+
+// LogOff is a level above all that are logged.
+const LogOff = slog.LevelError + 1
 
 // The bounds of RingSize.
 const (
@@ -38,6 +43,7 @@ func Default() Settings {
 		SetupTimeout: time.Second,
 		Spin:         100 * time.Microsecond,
 		StallTimeout: 750 * time.Millisecond,
+		Log:          LogOff,
 	}
 }
 

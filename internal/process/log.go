@@ -1,0 +1,57 @@
+package process
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/settings"
+)
+
+var (
+	logLevel     slog.LevelVar
+	startLogging = sync.OnceFunc(func() { ledger.Process.Observe(logEvent) })
+)
+
+func configureLog(level slog.Level) {
+	logLevel.Set(level)
+	if level != settings.LogOff {
+		startLogging()
+	}
+}
+
+func levelOf(e ledger.Event) slog.Level {
+	switch {
+	case e.Kind == ledger.Moved, e.Kind == ledger.DoorShut:
+		return slog.LevelWarn
+	case e.Kind == ledger.DoorOpened, e.Kind == ledger.Opened && e.Status.Why != nil:
+		return slog.LevelInfo
+	}
+	return slog.LevelDebug
+}
+
+// logEvent writes to the program's default handler. It does not ask whether that
+// wants the level: the operator has said so.
+func logEvent(e ledger.Event) {
+	level := levelOf(e)
+	if level < logLevel.Level() {
+		return
+	}
+	record := slog.NewRecord(time.Now(), level, "rdmanet: "+string(e.Kind), 0)
+	record.AddAttrs(slog.String("transport", e.Status.Transport.String()), slog.String("local", e.Local.String()))
+	if e.Remote != nil {
+		record.AddAttrs(slog.String("remote", e.Remote.String()))
+	}
+	if e.Status.Device != "" {
+		record.AddAttrs(slog.String("device", e.Status.Device))
+	}
+	if e.Kind == ledger.Moved {
+		record.AddAttrs(slog.Duration("stall", e.Status.Stall))
+	}
+	if why := e.Status.Why; why != nil {
+		record.AddAttrs(slog.String("code", string(why.Code)), slog.String("cause", why.Cause.Error()), slog.String("remedy", why.Code.Remedy()))
+	}
+	_ = slog.Default().Handler().Handle(context.Background(), record)
+}
