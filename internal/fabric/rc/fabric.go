@@ -20,6 +20,8 @@ type Fabric struct {
 	Budget   *pinned.Budget
 	// Queues overrides the depth of the ring's queues. Tests make them tiny.
 	Queues Depth
+
+	paths paths
 }
 
 // defaultQueues, with what set-up adds, fills queues of 64 entries.

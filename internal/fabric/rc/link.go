@@ -162,6 +162,9 @@ func (l *link) setWaiting(on bool) {
 func (l *link) Complete(batch []Completion) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if p := l.dog.path; p != nil {
+		p.pulse.Add(1)
+	}
 	for _, c := range batch {
 		if errors.Is(l.err, ringbuf.ErrProtocol) {
 			break // positions after a bad one mean nothing

@@ -302,8 +302,12 @@ func (s *session) Link(ctx context.Context) (fabric.Link, error) {
 	if err != nil {
 		return nil, reason.Wrap(reason.SetupFailed, fmt.Sprintf("sending %d bytes each way", s.limits.MTU), err)
 	}
+	_, remote := s.qp.Addrs()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.err == nil {
+		s.dog.path = s.fabric.paths.join(pathKey{device: s.qp.Device(), host: remote.Addr()})
+	}
 	s.setup.done = true
 	s.pump()
 	return s.link, nil

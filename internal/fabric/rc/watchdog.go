@@ -9,6 +9,10 @@ import (
 // fits in the time limit, since a stall begins between two looks.
 const stallTicks = 6
 
+// congestedTicks replaces stallTicks while the path has a pulse. It is finite
+// because a fabric can lose one queue pair's packets and carry the others.
+const congestedTicks = 10 * stallTicks
+
 // watchdog fails a link whose sends are not being acknowledged. The device
 // cannot be left to notice: Soft-RoCE retries for ever, and cards stretch the
 // acknowledgement timeout as they like.
@@ -22,6 +26,10 @@ type watchdog struct {
 	progress uint64 // send completions so far
 	seen     uint64 // progress at the last look
 	idle     int    // looks in a row without progress
+
+	path   *path  // from the end of set-up until the link fails
+	pulse  uint64 // the path's, at the last look
+	silent int    // idle looks in a row without a pulse either
 }
 
 func (d *watchdog) tick() time.Duration { return d.limit / (stallTicks + 1) }
@@ -32,6 +40,22 @@ func (d *watchdog) stop() {
 	if d.timer != nil {
 		d.timer.Stop()
 	}
+	if d.path != nil {
+		d.path.leave()
+		d.path = nil
+	}
+}
+
+// expired counts one look, and reports whether it was one too many.
+func (d *watchdog) expired() bool {
+	d.idle++
+	d.silent++
+	if d.progress != d.seen {
+		d.idle, d.silent = 0, 0
+	} else if d.path.pulse.Load() != d.pulse {
+		d.silent = 0
+	}
+	return d.silent == stallTicks || d.idle == congestedTicks
 }
 
 func (l *link) startWatchdog() {
@@ -39,7 +63,7 @@ func (l *link) startWatchdog() {
 	if d.running {
 		return
 	}
-	d.running, d.seen = true, d.progress
+	d.running, d.seen, d.pulse = true, d.progress, d.path.pulse.Load()
 	if d.timer == nil {
 		d.timer = time.AfterFunc(d.tick(), l.look)
 	} else {
@@ -56,12 +80,11 @@ func (l *link) look() {
 	if l.err != nil {
 		return
 	}
-	if d.progress != d.seen {
-		d.idle = 0
-	} else if d.idle++; d.idle == stallTicks {
+	if d.expired() {
 		l.failLocked(fmt.Errorf("the peer's device acknowledged nothing for %v", d.stalled().Round(time.Millisecond)), d.stalled())
 		return
-	} else {
+	}
+	if d.idle > 0 {
 		l.flow.Confirm() // most sends ask for no completion
 	}
 	l.pump()
