@@ -47,7 +47,7 @@ func (l *Listener) admit(s fabric.Session, kind transport.Kind) {
 func (l *Listener) startSetup() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.setups >= maxSetups || len(l.queue) >= maxQueued {
+	if l.setups >= l.maxSetups || len(l.queue) >= l.maxQueued {
 		return false
 	}
 	l.setups++

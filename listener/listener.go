@@ -18,11 +18,8 @@ import (
 	"github.com/go-rdma/rdma/internal/settings"
 )
 
-// The limits of one listener. Each is the kernel's default for its own queue.
-const (
-	maxSetups = 4096 // set-ups in progress
-	maxQueued = 4096 // connections that wait for Accept
-)
+// defaultLimit is the kernel's default for its own queue.
+const defaultLimit = 4096
 
 // Config is what a listener is made of.
 type Config struct {
@@ -54,6 +51,8 @@ type Listener struct {
 	accepting int   // calls that wait
 	announced int
 	setups    int
+	maxSetups int // set-ups in progress
+	maxQueued int // connections that wait for Accept
 	deadline  time.Time
 	timer     *time.Timer
 }
@@ -66,7 +65,7 @@ type queued interface {
 
 // New takes over a TCP listener. The doors that can open are open when it returns.
 func New(tcp *net.TCPListener, c Config) *Listener {
-	l := &Listener{tcp: tcp, config: c}
+	l := &Listener{tcp: tcp, config: c, maxSetups: defaultLimit, maxQueued: defaultLimit}
 	l.ready.L, l.wanted.L = &l.mu, &l.mu
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.openDoors()
@@ -180,7 +179,7 @@ func (l *Listener) enqueue(c queued) {
 
 // needsKernel reports whether to accept from the kernel. The caller holds mu.
 func (l *Listener) needsKernel() bool {
-	return l.accepting > len(l.queue) && l.failure == nil || l.announced > 0 && len(l.queue) < maxQueued
+	return l.accepting > len(l.queue) && l.failure == nil || l.announced > 0 && len(l.queue) < l.maxQueued
 }
 
 func (l *Listener) wakePump() {
