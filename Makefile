@@ -9,7 +9,7 @@ RACE := $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 # $(call each,COMMAND) runs COMMAND in every module.
 each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
-.PHONY: test test-plain test-rdma check vet lint cross abi
+.PHONY: test test-plain test-rdma soak soak-schedules soak-cycles soak-scale check vet lint cross abi
 .NOTPARALLEL:
 
 test: test-plain test-rdma
@@ -19,6 +19,18 @@ test-plain:
 
 test-rdma:
 	go run ./internal/lab/rxe $(RXEFLAGS) $(addsuffix /...,$(MODULES))
+
+# The full-size runs. soak-scale compares times, so it wants a quiet machine.
+soak: soak-schedules soak-cycles soak-scale
+
+soak-schedules:
+	go test -count 1 -v ./integration/schedule -schedules 10000
+
+soak-cycles:
+	go test -count 1 -v -run '^TestCyclesLeaveNothingBehind$$' ./integration/production -cycles 50000
+
+soak-scale:
+	go test -count 1 -v -run '^TestCostPerConnectionIsFlat$$' ./integration/production -scale 10000
 
 # Everything but the tests.
 check: vet lint cross abi

@@ -28,6 +28,7 @@ var sharedRules = []rule{
 	closeWriteEndsOneDirection,
 	closeReadEndsReading,
 	readFromAndWriteToCopyEverything,
+	readFromOutlastsThePeer,
 	listenerHasADeadline,
 
 	endOfStreamFollowsEveryByte,
@@ -68,6 +69,7 @@ var acceleratedRules = []rule{
 	lifelineIsOutOfReach,
 	resetIsLasting,
 	closeWithUnreadInputKeepsTheResponse,
+	readFromAFileThatJustFillsTheRing,
 }
 
 func TestContract(t *testing.T) {

@@ -24,6 +24,7 @@ var exits = []scenario{
 	writeCloseExitReachesASlowReader,
 	fullBufferOutlivesItsWriter,
 	exitWithoutCloseNeverLosesBytesSilently,
+	exitWithLingerZeroResets,
 }
 
 func TestExit(t *testing.T) {
@@ -46,6 +47,7 @@ const (
 	writeThenClose ending = "write-close" // lastWords in one Write, then Close
 	fillThenClose  ending = "fill-close"  // as much of flood as fits, whose size it prints, then Close
 	writeOnly      ending = "write"       // lastWords in one Write, and no Close
+	writeAbort     ending = "write-abort" // as writeOnly, with a linger time of zero
 )
 
 // sendRole makes one connection, waits for a byte, plays an ending and exits at
@@ -71,6 +73,8 @@ func sendRole(args []string) error {
 		err = errors.Join(err, c.Close())
 	case writeOnly:
 		err = write(c, lastWords.Bytes())
+	case writeAbort:
+		err = errors.Join(c.(rdmanet.Conn).SetLinger(0), write(c, lastWords.Bytes()))
 	}
 	if err == nil {
 		// Unlike os.Exit, this skips the race detector's second of grace.
@@ -164,6 +168,15 @@ func exitWithoutCloseNeverLosesBytesSilently(t *testing.T, r route) {
 		} else {
 			require.NoError(t, lastWords.VerifyAll(c))
 		}
+		require.NoError(t, sender.Wait(t))
+	})
+}
+
+func exitWithLingerZeroResets(t *testing.T, r route) {
+	withSender(t, r, writeAbort, func(t *testing.T, sender *lab.Process, c net.Conn) {
+		got, err := io.ReadAll(c)
+		require.True(t, bytes.HasPrefix(lastWords.Bytes(), got), "the %d bytes that came are wrong", len(got))
+		require.ErrorIs(t, err, syscall.ECONNRESET)
 		require.NoError(t, sender.Wait(t))
 	})
 }

@@ -11,5 +11,8 @@ func TestMain(m *testing.M) {
 		"serve": serveRole,
 		"probe": probeRole,
 		"send":  sendRole,
+		"drain": drainRole,
+		"hoard": hoardRole,
+		"storm": stormRole,
 	})
 }

@@ -52,6 +52,7 @@ func crowdRole(args []string) error {
 		"echo": counted(func(size int) error {
 			return each(len(c.conns), 4, func(i int) error { return echo(c.conns[i], testnet.Payload{Seed: uint64(i), Size: size}) })
 		}),
+		"bulk": counted(c.bulk),
 		"wait": func(string) string { // in a Read, as servers do
 			for _, conn := range c.conns {
 				go func() { _, _ = conn.Read(make([]byte, 1)) }()
@@ -59,6 +60,15 @@ func crowdRole(args []string) error {
 			return "ok"
 		},
 		"count": func(kind string) string { return strconv.Itoa(c.kinds[kind]) },
+		"reasons": func(string) string { // of the connections that are on TCP now
+			reasons := map[string]int{}
+			for _, conn := range c.conns {
+				if why := rdmanet.Inspect(conn).Reason; why != nil {
+					reasons[errors.Unwrap(why).Error()]++
+				}
+			}
+			return fmt.Sprint(reasons)
+		},
 		"kinds": func(string) string { return fmt.Sprint(c.kinds) },
 	}.serve()
 }
@@ -161,6 +171,36 @@ func TestIdleConnectionsAreCheap(t *testing.T) {
 		if !underRace() {
 			assert.LessOrEqual(t, resident, 64)
 		}
+	}
+}
+
+func TestRDMAIdleConnectionsAreCheap(t *testing.T) {
+	const n, idle = 40, 2 * time.Second
+	here, peer := lab.RDMAHosts(t)
+	// The default stall timeout would show a watchdog that does not rest.
+	o := lab.Options{Env: []string{"RDMANET_TRANSPORTS=tcp,rdma", "RDMANET_SETUP_TIMEOUT=20s", "RDMANET_RING_SIZE=32K"}}
+	server, address := startEcho(t, peer, o)
+	client := startCrowd(t, here, address, o)
+	sides := []*lab.Process{client, server}
+	require.Equal(t, "ok", ask(t, client, "dial 1"))
+	before := []usage{usageOf(t, client), usageOf(t, server)}
+
+	require.Equal(t, "ok", ask(t, client, fmt.Sprint("dial ", n)))
+	require.Equal(t, "ok", ask(t, client, "echo 100"))
+	require.Equal(t, "ok", ask(t, client, "wait"))
+	time.Sleep(500 * time.Millisecond)
+	settled := []usage{usageOf(t, client), usageOf(t, server)}
+	time.Sleep(idle)
+	for i, p := range sides {
+		after := usageOf(t, p)
+		cpu := after.cpu - settled[i].measured
+		t.Logf("side %d, %d connections: %d KiB resident each; %d descriptors, %d goroutines and %d threads more; %v of processor time in %v",
+			i, n, (after.residentKiB-before[i].residentKiB)/n, after.descriptors-before[i].descriptors,
+			after.goroutines-before[i].goroutines, after.threads-before[i].threads, cpu, idle)
+		assert.Equal(t, fmt.Sprint(0, n+1, 0), ask(t, p, "open"))
+		assert.Equal(t, 1, (after.descriptors-before[i].descriptors+n/2)/n, "descriptors each")
+		assert.Less(t, after.threads-before[i].threads, n/3)
+		assert.Less(t, cpu, idle/20)
 	}
 }
 

@@ -69,3 +69,26 @@ func TestRDMAHostsWithDifferentMTUsLoseNothing(t *testing.T) {
 		})
 	}
 }
+
+func TestRDMANamespaceWithoutTheDevicesInterfaceGetsTCP(t *testing.T) {
+	_, host := lab.Guests(t)
+	pod, podAddr := host.AddNamespace(t)
+	require.Equal(t, "rxe0", host.Exec(t, lab.Options{Namespace: pod}, "ls", "/sys/class/infiniband").Line(t))
+	env := append([]string{"RDMANET_TRANSPORTS=tcp,rdma", "RDMANET_DESTINATIONS=0.0.0.0/0"}, patient...)
+	for name, c := range map[string]struct {
+		server, client string
+		addr           netip.Addr
+	}{
+		"client inside": {client: pod, addr: host.Addr()},
+		"server inside": {server: pod, addr: podAddr},
+		"both inside":   {pod, pod, lab.Loopback().Addr()},
+	} {
+		t.Run(name, func(t *testing.T) {
+			_, address := startEcho(t, host, lab.Options{Args: []string{c.addr.String()}, Env: env, Namespace: c.server})
+			client := startCrowd(t, host, address, lab.Options{Env: env, Namespace: c.client})
+			require.Equal(t, "ok", ask(t, client, "dial 1"))
+			require.Equal(t, "ok", ask(t, client, "echo 5000"))
+			assert.Equal(t, "map[no-route:1]", ask(t, client, "kinds"))
+		})
+	}
+}

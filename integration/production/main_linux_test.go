@@ -18,7 +18,9 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	lab.Main(m, map[string]lab.Role{"echo": echoRole, "crowd": crowdRole, "streams": streamsRole, "streamServer": streamServerRole})
+	lab.Main(m, map[string]lab.Role{
+		"echo": echoRole, "sum": sumRole, "crowd": crowdRole, "streams": streamsRole, "streamServer": streamServerRole,
+	})
 }
 
 // patient keeps a busy machine from causing a fallback or a move.
@@ -29,6 +31,8 @@ type commands map[string]func(arg string) string
 
 func (c commands) serve() error {
 	c["usage"] = func(string) string { return measure().String() }
+	c["files"] = limitFiles
+	c["inherited"] = inherited
 	c["open"] = func(string) string {
 		open := rdmanet.Stats().Transports
 		return fmt.Sprint(open[rdmanet.SharedMemory].Open, open[rdmanet.RDMA].Open, open[rdmanet.TCP].Open)
@@ -73,6 +77,13 @@ func outcome(err error) string {
 }
 
 func listenAndEcho(host string) error {
+	return listenAndServe(host, func(c net.Conn) {
+		_, _ = io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4<<10))
+	})
+}
+
+// listenAndServe prints its address, and handles connections in the background.
+func listenAndServe(host string, handle func(net.Conn)) error {
 	l, err := rdmanet.Listen("tcp", net.JoinHostPort(host, "0"))
 	if err != nil {
 		return err
@@ -86,7 +97,7 @@ func listenAndEcho(host string) error {
 			}
 			go func() {
 				defer c.Close()
-				_, _ = io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4<<10))
+				handle(c)
 			}()
 		}
 	}()

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/fabric/sim"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/testnet"
@@ -56,6 +57,18 @@ func TestPathWithASmallMTUIsFoundAtSetUp(t *testing.T) {
 	r.listen()
 	r.requireFallback(rdmanet.ReasonSetupFailed, rdmanet.ReasonPlainPeer)
 	r.requireFallback(rdmanet.ReasonSetupFailed, rdmanet.ReasonPlainPeer)
+	assert.EqualValues(t, 1, r.client.knocks.Load())
+}
+
+// A card fails the probe with a completion error, ahead of any time limit of set-up.
+func TestCardThatGivesUpOnASmallMTUCostsOneDial(t *testing.T) {
+	r := simRigWith(t, sim.Config{Seed: 1, MTU: 1024, Slowness: 2, GivesUp: true})
+	r.client.settings.AckTimeout, r.server.settings.AckTimeout = brief/8, brief/8
+	r.network.SetPathMTU(200)
+	r.listen()
+	for range 3 {
+		r.requireFallback(rdmanet.ReasonSetupFailed, rdmanet.ReasonPlainPeer)
+	}
 	assert.EqualValues(t, 1, r.client.knocks.Load())
 }
 

@@ -117,6 +117,56 @@ func TestLocalAddrIsHonoured(t *testing.T) {
 	require.EqualError(t, got, want.Error())
 }
 
+// dialEmptyHost dials a wildcard listener's bare port from an address of its own,
+// which is then where the kernel connects.
+func (r *rig) dialEmptyHost() net.Conn {
+	r.listenAt(new(net.ListenConfig), ":0")
+	r.base.LocalAddr = &net.TCPAddr{IP: net.IPv4(127, 0, 0, 9)}
+	return r.dial(fmt.Sprint(":", sock.AddrPort(r.listener.Addr()).Port()))
+}
+
+func TestLocalAddrWorksWithAnEmptyHost(t *testing.T) {
+	r := shmRig(t)
+	c := r.dialEmptyHost()
+	client, _ := r.requireWorks(c)
+	assert.Equal(t, rdmanet.SharedMemory, client.Transport, client.Reason)
+	assert.Equal(t, "127.0.0.9", sock.Ends(c).Remote.Addr().String())
+}
+
+// A dial has a linger time of zero while it is announced. Left in place, that
+// would make Close drop what is unsent.
+func TestFallbackGetsItsLingerOptionBack(t *testing.T) {
+	for name, want := range map[string]unix.Linger{"default": {}, "set by Control": {Onoff: 1, Linger: 7}} {
+		for host, dial := range map[string]func(*rig) net.Conn{
+			"address":    func(r *rig) net.Conn { r.listen(); return r.dial(r.listener.Addr().String()) },
+			"empty host": (*rig).dialEmptyHost,
+		} {
+			t.Run(name+"/"+host, func(t *testing.T) {
+				r := shmRig(t)
+				r.server.reserveErr = errInjected
+				if want.Onoff != 0 {
+					r.base.Control = setting(func(fd int) error { return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &want) })
+				}
+				c := dial(r)
+				assert.Equal(t, want, lingerOf(t, c))
+				client, _ := r.requireWorks(c)
+				assert.Equal(t, rdmanet.ReasonSetupFailed, client.Code, client.Reason)
+			})
+		}
+	}
+}
+
+func lingerOf(t *testing.T, c net.Conn) unix.Linger {
+	t.Helper()
+	require.IsType(t, new(net.TCPConn), c)
+	raw, err := c.(*net.TCPConn).SyscallConn()
+	require.NoError(t, err)
+	var linger *unix.Linger
+	require.NoError(t, raw.Control(func(fd uintptr) { linger, err = unix.GetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER) }))
+	require.NoError(t, err)
+	return *linger
+}
+
 func TestClosedConnectionLeavesNoPortInTimeWait(t *testing.T) {
 	onBothFabrics(t, func(t *testing.T, r *rig) {
 		r.listen()

@@ -159,9 +159,11 @@ func shmRig(t *testing.T) *rig {
 	return newRig(t, shm.Fabric{}, shm.Fabric{})
 }
 
-func simRig(t *testing.T) *rig {
+func simRig(t *testing.T) *rig { return simRigWith(t, sim.Seeded(uint64(len(t.Name())))) }
+
+func simRigWith(t *testing.T, config sim.Config) *rig {
 	leak.Check(t)
-	network := sim.Start(t, sim.Seeded(uint64(len(t.Name()))))
+	network := sim.Start(t, config)
 	r := newRig(t, testnet.SimFabric(network.NewDevice()), testnet.SimFabric(network.NewDevice()))
 	r.network = network
 	return r
@@ -174,8 +176,10 @@ func onBothFabrics(t *testing.T, test func(*testing.T, *rig)) {
 
 func (r *rig) listen() { r.listenWith(new(net.ListenConfig)) }
 
-func (r *rig) listenWith(lc *net.ListenConfig) {
-	l, err := lc.Listen(r.t.Context(), "tcp", "127.0.0.1:0")
+func (r *rig) listenWith(lc *net.ListenConfig) { r.listenAt(lc, "127.0.0.1:0") }
+
+func (r *rig) listenAt(lc *net.ListenConfig, address string) {
+	l, err := lc.Listen(r.t.Context(), "tcp", address)
 	require.NoError(r.t, err)
 	r.listener = listener.New(l.(*net.TCPListener), listener.Config{
 		Fabrics: []fabric.Fabric{r.server}, Settings: r.server.settings, Ledger: ledger.Process,

@@ -65,6 +65,20 @@ func (h Host) AddAddress(t testing.TB, prefix netip.Prefix) (undo func()) {
 		fmt.Sprintf("ip address del %s dev %s", prefix, site.RDMAInterface))
 }
 
+// AddNamespace gives the guest a network namespace like a container's: it sees
+// the RDMA device, but its only interface is a veth pair to the guest.
+func (h Host) AddNamespace(t testing.TB) (name string, addr netip.Addr) {
+	t.Helper()
+	h.change(t, `ip netns add pod
+		ip link add pod type veth peer name eth0 netns pod
+		ip address add 10.9.0.1/24 dev pod
+		ip link set pod up
+		printf '%s\n' 'address add 10.9.0.2/24 dev eth0' 'link set lo up' 'link set eth0 up' \
+			'route add default via 10.9.0.1' | ip -n pod -batch -`,
+		"ip link del pod; ip netns del pod")
+	return "pod", netip.AddrFrom4([4]byte{10, 9, 0, 2})
+}
+
 // filter applies nftables rules to the packets that arrive by cable.
 func (h Host) filter(t testing.TB, rules string) (undo func()) {
 	t.Helper()

@@ -97,6 +97,8 @@ type Options struct {
 	// Memlock is RLIMIT_MEMLOCK in bytes, if not 0, and binds root too. It
 	// takes Linux; elsewhere the test is skipped.
 	Memlock uint64
+	// Namespace is the network namespace to run in, from [Host.AddNamespace].
+	Namespace string
 	// Timeout bounds each call of Line and Wait. The default is a minute, and
 	// four under emulation.
 	Timeout time.Duration
@@ -134,6 +136,9 @@ func (h Host) start(t testing.TB, name string, o Options, argv []string) *Proces
 	}
 	if o.User != 0 && os.Geteuid() != 0 {
 		t.Skip("running as another user needs root")
+	}
+	if o.Namespace != "" {
+		argv = append([]string{"ip", "netns", "exec", o.Namespace}, argv...)
 	}
 	dir, err := os.Getwd()
 	require.NoError(t, err)
