@@ -35,9 +35,12 @@ type CompletionKind uint32
 
 // The kinds of completion.
 const (
-	CompletedSend    CompletionKind = abi.IBV_WC_SEND
-	CompletedWrite   CompletionKind = abi.IBV_WC_RDMA_WRITE
-	CompletedReceive CompletionKind = abi.IBV_WC_RECV
+	CompletedSend        CompletionKind = abi.IBV_WC_SEND
+	CompletedWrite       CompletionKind = abi.IBV_WC_RDMA_WRITE
+	CompletedRead        CompletionKind = abi.IBV_WC_RDMA_READ
+	CompletedFetchAdd    CompletionKind = abi.IBV_WC_FETCH_ADD
+	CompletedCompareSwap CompletionKind = abi.IBV_WC_COMP_SWAP
+	CompletedReceive     CompletionKind = abi.IBV_WC_RECV
 	// CompletedRemoteWrite is a receive that the peer's [OpWriteImmediate] used up.
 	CompletedRemoteWrite CompletionKind = abi.IBV_WC_RECV_RDMA_WITH_IMM
 )

@@ -76,6 +76,9 @@ type Event struct {
 	Reason RejectReason
 	// PrivateData is what the peer sent along, often padded with zeros.
 	PrivateData []byte
+	// Depth is the most that the peer can match, from this side's point of
+	// view. It is set in a connection request.
+	Depth ReadDepth
 }
 
 // EventChannel delivers the events of any number of IDs.
@@ -163,7 +166,11 @@ func (ch *EventChannel) take() syscall.Errno {
 	} else if e.Type == EventRejected {
 		e.Reason = RejectReason(native.Status)
 	}
-	if param := (*abi.ConnParam)(unsafe.Pointer(&native.Param)); param.Private_data != 0 {
+	param := (*abi.ConnParam)(unsafe.Pointer(&native.Param))
+	if e.Type == EventConnectRequest {
+		e.Depth = ReadDepth{Initiator: param.Initiator_depth, Responder: param.Responder_resources}
+	}
+	if param.Private_data != 0 {
 		e.PrivateData = bytes.Clone(unsafe.Slice(at[byte](param.Private_data), param.Private_data_len))
 	}
 	ch.event = e

@@ -225,6 +225,10 @@ type ConnectConfig struct {
 	// NotReadyRetries is how often the peer tries again when this side has no
 	// receive posted, up to 7, which means for ever.
 	NotReadyRetries uint8
+	// Depth must not be zero if the connection is to carry reads or atomic
+	// operations. Keep it within [DeviceLimits.ReadDepth], and in Accept
+	// within [Event.Depth] too.
+	Depth ReadDepth
 }
 
 // Connect asks for a connection. The outcome is [EventEstablished],
@@ -246,10 +250,12 @@ func (id *ID) handshake(f function, config ConnectConfig) error {
 		data  [math.MaxUint8]byte
 	}
 	p.param = abi.ConnParam{
-		Private_data:     uintptr(unsafe.Pointer(&p.data)),
-		Private_data_len: uint8(copy(p.data[:], config.PrivateData)),
-		Retry_count:      config.Retries,
-		Rnr_retry_count:  config.NotReadyRetries,
+		Private_data:        uintptr(unsafe.Pointer(&p.data)),
+		Private_data_len:    uint8(copy(p.data[:], config.PrivateData)),
+		Retry_count:         config.Retries,
+		Rnr_retry_count:     config.NotReadyRetries,
+		Initiator_depth:     config.Depth.Initiator,
+		Responder_resources: config.Depth.Responder,
 	}
 	return id.do(f, uintptr(unsafe.Pointer(&p)))
 }

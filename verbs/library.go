@@ -21,16 +21,16 @@ var ErrClosed = errors.New("verbs: use of a closed object")
 var lib struct {
 	errnoLocation, calloc, free function
 
-	queryPort, getAsyncEvent, ackAsyncEvent        function
-	allocPD, deallocPD, regMR, deregMR             function
-	createCompChannel, destroyCompChannel          function
-	createCQ, destroyCQ, getCQEvent, ackCQEvents   function
-	createQP, destroyQP                            function
-	createEventChannel, destroyEventChannel        function
-	getEvent, ackEvent, createID, destroyID        function
-	setOption, bindAddr, resolveAddr, resolveRoute function
-	listen, connect, accept, reject                function
-	notify, disconnect                             function
+	queryDevice, queryPort, getAsyncEvent, ackAsyncEvent function
+	allocPD, deallocPD, regMR, deregMR                   function
+	createCompChannel, destroyCompChannel                function
+	createCQ, destroyCQ, getCQEvent, ackCQEvents         function
+	createQP, destroyQP                                  function
+	createEventChannel, destroyEventChannel              function
+	getEvent, ackEvent, createID, destroyID              function
+	setOption, bindAddr, resolveAddr, resolveRoute       function
+	listen, connect, accept, reject                      function
+	notify, disconnect                                   function
 }
 
 type symbol struct {
@@ -57,6 +57,7 @@ func load() error {
 		{"calloc", &lib.calloc},
 		{"free", &lib.free},
 
+		{"ibv_query_device", &lib.queryDevice},
 		{"ibv_query_port", &lib.queryPort},
 		{"ibv_get_async_event", &lib.getAsyncEvent},
 		{"ibv_ack_async_event", &lib.ackAsyncEvent},

@@ -41,10 +41,12 @@ func (pd *ProtectionDomain) Close() error { return pd.life.close() }
 // Access is a set of rights to registered memory. The local device may always read.
 type Access uint32
 
-// The rights. AccessRemoteWrite needs AccessLocalWrite too.
+// The rights. AccessRemoteWrite and AccessRemoteAtomic need AccessLocalWrite too.
 const (
-	AccessLocalWrite  Access = abi.IBV_ACCESS_LOCAL_WRITE
-	AccessRemoteWrite Access = abi.IBV_ACCESS_REMOTE_WRITE
+	AccessLocalWrite   Access = abi.IBV_ACCESS_LOCAL_WRITE
+	AccessRemoteWrite  Access = abi.IBV_ACCESS_REMOTE_WRITE
+	AccessRemoteRead   Access = abi.IBV_ACCESS_REMOTE_READ
+	AccessRemoteAtomic Access = abi.IBV_ACCESS_REMOTE_ATOMIC
 )
 
 // LocalKey names a memory region to the local device.

@@ -21,6 +21,13 @@ const (
 	OpWrite          Op = abi.IBV_WR_RDMA_WRITE          // into the peer's memory, unannounced
 	OpWriteImmediate Op = abi.IBV_WR_RDMA_WRITE_WITH_IMM // the same, and uses up a receive to announce it
 	OpSend           Op = abi.IBV_WR_SEND                // into the buffer of the peer's oldest receive
+	OpRead           Op = abi.IBV_WR_RDMA_READ           // from the peer's memory into Data
+
+	// The atomic operations work on 8 bytes of the peer's that are aligned to 8.
+	// They leave the old value in the 8 bytes of Data, in host byte order.
+
+	OpFetchAdd    Op = abi.IBV_WR_ATOMIC_FETCH_AND_ADD // adds Operand
+	OpCompareSwap Op = abi.IBV_WR_ATOMIC_CMP_AND_SWP   // stores Operand if the value is Compare
 )
 
 // SendFlags is a set of options for one request.
@@ -33,6 +40,9 @@ const (
 	SendSignaled SendFlags = abi.IBV_SEND_SIGNALED
 	// SendInline copies the data while posting. See [Capacity].
 	SendInline SendFlags = abi.IBV_SEND_INLINE
+	// SendFence holds the request back until the reads and atomic operations
+	// before it are complete. Without it a write can overtake them.
+	SendFence SendFlags = abi.IBV_SEND_FENCE
 )
 
 // SendRequest is a request for a send queue.
@@ -42,9 +52,11 @@ type SendRequest struct {
 	Flags      SendFlags
 	Data       []byte // inside the memory region of Key; may be empty
 	Key        LocalKey
-	RemoteAddr RemoteAddr // writes only
-	RemoteKey  RemoteKey  // writes only
+	RemoteAddr RemoteAddr // not for OpSend
+	RemoteKey  RemoteKey  // not for OpSend
 	Immediate  uint32     // in host byte order
+	Operand    uint64     // the addend, or the new value
+	Compare    uint64     // OpCompareSwap only
 }
 
 // ReceiveRequest is a request for a receive queue.
@@ -168,7 +180,15 @@ func (l *SendList) Set(i int, r SendRequest) {
 	e.request.Send_flags = uint32(r.Flags)
 	e.request.Num_sge = e.setBuffer(r.Data, r.Key)
 	e.request.Imm_data = bits.ReverseBytes32(r.Immediate)
-	*(*abi.RemoteBuffer)(unsafe.Pointer(&e.request.Wr)) = abi.RemoteBuffer{Addr: uint64(r.RemoteAddr), Rkey: uint32(r.RemoteKey)}
+	remote, addr, key := unsafe.Pointer(&e.request.Wr), uint64(r.RemoteAddr), uint32(r.RemoteKey)
+	switch r.Op {
+	case OpFetchAdd:
+		*(*abi.RemoteWord)(remote) = abi.RemoteWord{Remote_addr: addr, Rkey: key, Compare_add: r.Operand}
+	case OpCompareSwap:
+		*(*abi.RemoteWord)(remote) = abi.RemoteWord{Remote_addr: addr, Rkey: key, Compare_add: r.Compare, Swap: r.Operand}
+	default:
+		*(*abi.RemoteBuffer)(remote) = abi.RemoteBuffer{Addr: addr, Rkey: key}
+	}
 }
 
 // Close frees the list. Requests that have been posted are not affected.

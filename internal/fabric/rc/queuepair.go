@@ -49,6 +49,7 @@ type Listener interface {
 // other calls, and Destroy, which may come at any point. The caller makes no
 // two posting calls at once, and none once Destroy has begun. Poll, Polling and
 // Waiting may come from any goroutine at any time after Create, even after Destroy.
+// So may Register and Deregister.
 type QueuePair interface {
 	// Addrs returns both ends as the connection manager knows them. The two
 	// sides of a connection get the same two values, swapped.
@@ -58,8 +59,14 @@ type QueuePair interface {
 
 	// Create makes the queues and reserves room for all their completions.
 	Create(depth Depth, h Handler) (Limits, error)
-	// Register pins mem, a page-aligned mapping outside the Go heap, until Destroy.
+	// Register pins mem until Deregister or Destroy. It is any range of a
+	// writable mapping outside the Go heap, private or shared. After Destroy
+	// Register fails.
 	Register(mem []byte, access Access) (Keys, error)
+	// Deregister ends one registration. Afterwards the device does not touch
+	// that memory, and a request of either side that names it fails the queue
+	// pair. After Destroy it does nothing.
+	Deregister(keys Keys)
 	// Establish sends the request or accepts it, and waits for the connection.
 	// A peer that has no listener there gives the code PlainPeer, one that
 	// called Reject the code it gave, and silence NoAnswer.
@@ -114,15 +121,23 @@ type Depth struct{ Send, Receive int }
 type Limits struct {
 	Inline int // the largest payload that can be sent inline; may be zero
 	MTU    int // the payload of a full packet on this path
+	// Atomics says whether this side's device has OpFetchAdd and OpCompareSwap.
+	// They need both sides to have them.
+	Atomics bool
 }
 
-// Access says who may write to registered memory.
+// Access is the set of a peer's rights to registered memory. The local device
+// may always read and write.
 type Access uint8
 
-// The kinds of access. Nothing is ever readable by the peer.
+// LocalAccess gives the peer no right.
+const LocalAccess Access = 0
+
+// The rights.
 const (
-	LocalAccess Access = iota // the local device reads and writes
-	RemoteWrite               // the peer writes too
+	RemoteWrite  Access = 1 << iota // OpWrite and OpWriteImmediate
+	RemoteRead                      // OpRead
+	RemoteAtomic                    // OpFetchAdd and OpCompareSwap; needs [Limits.Atomics]
 )
 
 // LocalKey names registered memory to the local device.
@@ -144,15 +159,21 @@ type Keys struct {
 // Op is a kind of request on the send queue.
 type Op uint8
 
-// The requests that set-up and the ring need.
+// The requests. The atomic ones work on 8 bytes that are aligned to 8, and leave
+// the old value in the 8 bytes of Data, in host byte order. Reads and atomics
+// cannot be inline, and a later write may take effect before a read does.
 const (
 	OpSend           Op = iota // into the peer's next receive buffer
 	OpWrite                    // into the peer's memory, unannounced
 	OpWriteImmediate           // the same, and uses up a receive to announce it
+	OpRead                     // from the peer's memory into Data
+	OpFetchAdd                 // adds Operand
+	OpCompareSwap              // stores Operand if the value is Compare
 )
 
-// SendID comes back in the completion of a signalled send.
-type SendID uint16
+// SendID comes back in the completion of a signalled send: at least its
+// lowest 17 bits do.
+type SendID uint32
 
 // Send is a request for the send queue.
 type Send struct {
@@ -162,9 +183,11 @@ type Send struct {
 	ID        SendID
 	Data      []byte // in registered memory; may be empty
 	Key       LocalKey
-	Remote    RemoteAddr // writes only
-	RemoteKey RemoteKey  // writes only
+	Remote    RemoteAddr // not for OpSend
+	RemoteKey RemoteKey  // not for OpSend
 	Immediate uint32     // in host byte order
+	Operand   uint64     // the addend, or the new value
+	Compare   uint64     // OpCompareSwap only
 }
 
 // Event is a kind of successful completion.
@@ -172,7 +195,7 @@ type Event uint8
 
 // The completions.
 const (
-	Sent      Event = iota // a signalled send, and so all before it, reached the peer
+	Sent      Event = iota // a signalled send, and so all before it, reached the peer, and any result is in Data
 	Message                // the peer's OpSend filled the oldest receive
 	Immediate              // the peer's OpWriteImmediate used up the oldest receive
 )

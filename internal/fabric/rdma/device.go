@@ -20,6 +20,7 @@ var devices = struct {
 // device holds what the queue pairs on one device share.
 type device struct {
 	context *verbs.Context
+	limits  verbs.DeviceLimits
 	events  *verbs.AsyncChannel
 	holds   int // under the lock of devices
 
@@ -35,11 +36,15 @@ func holdDevice(context *verbs.Context) (*device, error) {
 	defer devices.Unlock()
 	d := devices.open[context]
 	if d == nil {
+		limits, err := context.Limits()
+		if err != nil {
+			return nil, explain("querying "+context.Name(), err, reason.SetupFailed)
+		}
 		events, err := context.NewAsyncChannel()
 		if err != nil {
 			return nil, explain("watching "+context.Name(), err, reason.SetupFailed)
 		}
-		d = &device{context: context, events: events, pairs: make(map[*verbs.QueuePair]*queuePair)}
+		d = &device{context: context, limits: limits, events: events, pairs: make(map[*verbs.QueuePair]*queuePair)}
 		devices.open[context] = d
 		go d.readEvents()
 	}

@@ -12,6 +12,9 @@ import (
 // mostRetries is the largest retry count that the wire can carry.
 const mostRetries = 7
 
+// deepest bounds the reads and atomics under way, for which a card sets memory aside.
+var deepest = verbs.ReadDepth{Initiator: 16, Responder: 16}
+
 // tune applies the operator's settings to the ID.
 func (qp *queuePair) tune() error {
 	if timeout := qp.options.AckTimeout; timeout > 0 {
@@ -32,13 +35,13 @@ func setTypeOfService(id *verbs.ID, o rc.Options) error {
 }
 
 func (qp *queuePair) Establish(ctx context.Context) error {
-	send := qp.id.Connect
+	send, depth := qp.id.Connect, deepest.Min(qp.device.limits.ReadDepth)
 	if qp.incoming {
-		send = qp.id.Accept
+		send, depth = qp.id.Accept, depth.Min(qp.offered)
 	}
 	err := send(verbs.ConnectConfig{
 		PrivateData: greeting{version: version, loopback: qp.loopback}.bytes(),
-		Retries:     mostRetries, NotReadyRetries: mostRetries,
+		Retries:     mostRetries, NotReadyRetries: mostRetries, Depth: depth,
 	})
 	switch {
 	case err != nil && qp.hasFailed():

@@ -161,7 +161,7 @@ func (l *listener) enqueue(e verbs.Event) reason.Code {
 		return reason.Busy
 	}
 	qp := newQueuePair(l.manager, e.ID, l.options)
-	qp.incoming = true
+	qp.incoming, qp.offered = true, e.Depth
 	l.manager.hold()
 	l.manager.own(e.ID, qp)
 	l.waiting = append(l.waiting, qp)

@@ -15,6 +15,9 @@ var ops = [...]verbs.Op{
 	rc.OpSend:           verbs.OpSend,
 	rc.OpWrite:          verbs.OpWrite,
 	rc.OpWriteImmediate: verbs.OpWriteImmediate,
+	rc.OpRead:           verbs.OpRead,
+	rc.OpFetchAdd:       verbs.OpFetchAdd,
+	rc.OpCompareSwap:    verbs.OpCompareSwap,
 }
 
 func (qp *queuePair) PostSends(sends []rc.Send) error {
@@ -39,7 +42,7 @@ func (qp *queuePair) PostSends(sends []rc.Send) error {
 			ID: qp.seat.requestID(s.ID), Op: ops[s.Op], Flags: flags,
 			Data: s.Data, Key: verbs.LocalKey(s.Key),
 			RemoteAddr: verbs.RemoteAddr(s.Remote), RemoteKey: verbs.RemoteKey(s.RemoteKey),
-			Immediate: s.Immediate,
+			Immediate: s.Immediate, Operand: s.Operand, Compare: s.Compare,
 		})
 	}
 	return qp.posted(qp.native.PostSends(qp.sends, len(sends)))

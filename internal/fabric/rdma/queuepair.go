@@ -19,8 +19,9 @@ type queuePair struct {
 	manager  *manager
 	id       *verbs.ID
 	options  rc.Options
-	incoming bool // it came from Accept
-	loopback bool // a loopback address was dialed
+	incoming bool            // it came from Accept
+	loopback bool            // a loopback address was dialed
+	offered  verbs.ReadDepth // by the dialer, if incoming
 
 	// Fixed once the route is known.
 	local, remote netip.AddrPort
@@ -33,7 +34,7 @@ type queuePair struct {
 	seat     seat
 	domain   *verbs.ProtectionDomain
 	native   *verbs.QueuePair
-	regions  []*verbs.MemoryRegion
+	regions  regions
 	sends    *verbs.SendList
 	receives *verbs.ReceiveList
 
@@ -87,7 +88,7 @@ func (qp *queuePair) Create(depth rc.Depth, h rc.Handler) (_ rc.Limits, err erro
 		return rc.Limits{}, explainPinning("making a queue pair on "+qp.deviceName, err)
 	}
 	qp.device.watch(qp)
-	return rc.Limits{Inline: qp.native.Capacity().Inline, MTU: qp.mtu}, nil
+	return rc.Limits{Inline: qp.native.Capacity().Inline, MTU: qp.mtu, Atomics: qp.device.limits.Atomicity != verbs.AtomicityNone}, nil
 }
 
 func (qp *queuePair) createNative(depth rc.Depth) (err error) {
@@ -110,23 +111,6 @@ func (qp *queuePair) createNative(depth rc.Depth) (err error) {
 		}
 	}
 	return err
-}
-
-func (qp *queuePair) Register(mem []byte, access rc.Access) (rc.Keys, error) {
-	rights := verbs.AccessLocalWrite
-	if access == rc.RemoteWrite {
-		rights |= verbs.AccessRemoteWrite
-	}
-	region, err := qp.domain.Register(mem, rights)
-	if err != nil {
-		return rc.Keys{}, explainPinning(fmt.Sprintf("pinning %d bytes", len(mem)), err)
-	}
-	qp.regions = append(qp.regions, region)
-	return rc.Keys{
-		Local:  rc.LocalKey(region.LocalKey()),
-		Remote: rc.RemoteKey(region.RemoteKey()),
-		Addr:   rc.RemoteAddr(region.RemoteAddr()),
-	}, nil
 }
 
 // fail records the first failure and tells the handler.
@@ -171,9 +155,7 @@ func (qp *queuePair) Destroy() {
 		qp.queue.drain()
 		qp.device.giveBack(qp.queue, qp.queue.vacate(qp.seat))
 	}
-	for _, region := range qp.regions {
-		_ = region.Close()
-	}
+	qp.regions.close()
 	if qp.domain != nil {
 		_ = qp.domain.Close()
 	}

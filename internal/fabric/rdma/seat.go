@@ -17,13 +17,22 @@ type seat struct {
 	generation generation
 }
 
-// requestID packs generation, index and send into 32, 16 and 16 bits.
+// A request's ID holds the generation, the index and the send, from the top down.
+const (
+	sendBits       = 20
+	indexBits      = 16
+	generationBits = 64 - indexBits - sendBits
+
+	sendMask       = 1<<sendBits - 1
+	generationMask = 1<<generationBits - 1
+)
+
 func (s seat) requestID(send rc.SendID) verbs.RequestID {
-	return verbs.RequestID(s.generation)<<32 | verbs.RequestID(s.index)<<16 | verbs.RequestID(send)
+	return verbs.RequestID(s.generation)<<(indexBits+sendBits) | verbs.RequestID(s.index)<<sendBits | verbs.RequestID(send&sendMask)
 }
 
 func splitRequestID(id verbs.RequestID) (seat, rc.SendID) {
-	return seat{index: seatIndex(id >> 16), generation: generation(id >> 32)}, rc.SendID(id)
+	return seat{index: seatIndex(id >> sendBits), generation: generation(id >> (indexBits + sendBits))}, rc.SendID(id & sendMask)
 }
 
 type occupant struct {
@@ -53,7 +62,7 @@ func (q *queue) vacate(s seat) int {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	entries := q.seats[s.index].entries
-	q.seats[s.index] = occupant{generation: s.generation + 1}
+	q.seats[s.index] = occupant{generation: (s.generation + 1) & generationMask}
 	q.vacant = append(q.vacant, s.index)
 	return entries
 }

@@ -16,6 +16,8 @@ type Config struct {
 	// GivesUp fails a queue pair after eight acknowledgement timeouts, as cards
 	// do. Otherwise it retries for ever, as Soft-RoCE does.
 	GivesUp bool
+	// NoAtomics makes devices like those cards that lack atomic operations.
+	NoAtomics bool
 }
 
 // Seeded draws a configuration from the seed.

@@ -1,8 +1,8 @@
 package sim
 
 import (
-	"os"
 	"runtime/debug"
+	"slices"
 	"unsafe"
 
 	"github.com/go-rdma/rdma/internal/fabric/rc"
@@ -28,12 +28,18 @@ func (q *queuePair) Register(mem []byte, access rc.Access) (rc.Keys, error) {
 	n := q.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if err := q.enter(Register, created, connected); err != nil {
+	if q.state == destroyed {
+		return rc.Keys{}, errDestroyed
+	}
+	if err := q.enter(Register, created, connecting, connected, abandoned); err != nil {
 		return rc.Keys{}, err
 	}
 	addr := addressOf(mem)
-	if len(mem) == 0 || addr%rc.RemoteAddr(os.Getpagesize()) != 0 {
-		return rc.Keys{}, q.violate(BadArgument, "Register of %d bytes at %#x, which is no mapping", len(mem), addr)
+	switch {
+	case len(mem) == 0 || access&^(rc.RemoteWrite|rc.RemoteRead|rc.RemoteAtomic) != 0:
+		return rc.Keys{}, q.violate(BadArgument, "Register of %d bytes with the rights %#b", len(mem), access)
+	case access&rc.RemoteAtomic != 0 && n.config.NoAtomics:
+		return rc.Keys{}, q.violate(NoAtomics, "Register with RemoteAtomic")
 	}
 	n.lastKey++
 	r := &region{q, mem, access, rc.Keys{Local: n.lastKey, Remote: rc.RemoteKey(n.lastKey) ^ remoteKeyBits, Addr: addr}}
@@ -42,14 +48,23 @@ func (q *queuePair) Register(mem []byte, access rc.Access) (rc.Keys, error) {
 	return r.keys, nil
 }
 
-// deregister forgets the regions. It misses one that was unmapped early if
-// something else has been mapped in its place.
-func (q *queuePair) deregister() {
-	for _, r := range q.regions {
-		_ = q.copy(make([]byte, 1), r.mem)
-		delete(q.net.regions, r.keys.Local)
+func (q *queuePair) Deregister(keys rc.Keys) {
+	q.net.mu.Lock()
+	defer q.net.mu.Unlock()
+	switch r := q.net.regions[keys.Local]; {
+	case r != nil && r.owner == q && r.keys == keys:
+		q.deregister(r)
+	case q.state != destroyed:
+		_ = q.violate(UnknownKey, "Deregister of %+v", keys)
 	}
-	q.regions = nil
+}
+
+// deregister forgets a region. It misses that the region was unmapped early if
+// something else has been mapped in its place.
+func (q *queuePair) deregister(r *region) {
+	_ = q.copy(make([]byte, 1), r.mem)
+	delete(q.net.regions, r.keys.Local)
+	q.regions = slices.DeleteFunc(q.regions, func(other *region) bool { return other == r })
 }
 
 // checkLocal checks that mem is registered under key for this queue pair.
@@ -58,9 +73,18 @@ func (q *queuePair) checkLocal(mem []byte, key rc.LocalKey) error {
 	return err
 }
 
-// locateRemote returns the peer's memory that a write would fill.
+// rightFor is what each request needs of the peer's region.
+var rightFor = [...]rc.Access{
+	rc.OpWrite:          rc.RemoteWrite,
+	rc.OpWriteImmediate: rc.RemoteWrite,
+	rc.OpRead:           rc.RemoteRead,
+	rc.OpFetchAdd:       rc.RemoteAtomic,
+	rc.OpCompareSwap:    rc.RemoteAtomic,
+}
+
+// locateRemote returns the peer's memory that a request names.
 func (q *queuePair) locateRemote(s *rc.Send) ([]byte, error) {
-	return q.locate(q.peer, q.net.regions[rc.LocalKey(s.RemoteKey^remoteKeyBits)], rc.RemoteWrite, s.Remote, len(s.Data))
+	return q.locate(q.peer, q.net.regions[rc.LocalKey(s.RemoteKey^remoteKeyBits)], rightFor[s.Op], s.Remote, len(s.Data))
 }
 
 // locate returns size bytes at addr in r, which has to be owner's and allow the
@@ -73,8 +97,8 @@ func (q *queuePair) locate(owner *queuePair, r *region, access rc.Access, addr r
 		return nil, q.violate(UnknownKey, "for %d bytes at %#x", size, addr)
 	case r.owner != owner:
 		return nil, q.violate(ForeignKey, "for %d bytes at %#x", size, addr)
-	case access == rc.RemoteWrite && r.access != rc.RemoteWrite:
-		return nil, q.violate(MissingRights, "the peer may not write at %#x", addr)
+	case access&^r.access != 0:
+		return nil, q.violate(MissingRights, "%#b needed at %#x, and %#b given", access, addr, r.access)
 	case size > len(r.mem) || addr-r.keys.Addr > rc.RemoteAddr(len(r.mem)-size):
 		return nil, q.violate(OutOfRange, "%d bytes at %#x, in a region of %d at %#x", size, addr, len(r.mem), r.keys.Addr)
 	}

@@ -10,11 +10,18 @@ import (
 type request struct {
 	rc.Send
 	number uint64 // in the send queue, from 1
-	target []byte // in the peer's memory; writes only
+	target []byte // in the peer's memory
 	placed int    // bytes delivered so far
 	fault  Fault  // strikes when its turn comes
 	err    error  // fails the queue pair when its turn comes
 }
+
+func isAtomic(op rc.Op) bool { return op == rc.OpFetchAdd || op == rc.OpCompareSwap }
+
+// fetches reports whether the peer answers with data.
+func fetches(op rc.Op) bool { return op == rc.OpRead || isAtomic(op) }
+
+func usesReceive(op rc.Op) bool { return op == rc.OpSend || op == rc.OpWriteImmediate }
 
 // post runs a posting call under the lock. It sometimes yields first, so that a
 // second call has the chance to overlap.
@@ -45,8 +52,14 @@ func (q *queuePair) PostSends(sends []rc.Send) error {
 
 func (q *queuePair) postSend(s rc.Send) error {
 	switch {
-	case s.Op > rc.OpWriteImmediate:
+	case s.Op > rc.OpCompareSwap:
 		return q.violate(BadArgument, "operation %d", s.Op)
+	case s.Inline && fetches(s.Op):
+		return q.violate(BadArgument, "operation %d cannot be inline", s.Op)
+	case isAtomic(s.Op) && q.net.config.NoAtomics:
+		return q.violate(NoAtomics, "operation %d", s.Op)
+	case isAtomic(s.Op) && len(s.Data) != wordSize:
+		return q.violate(BadArgument, "an atomic with %d bytes for its result", len(s.Data))
 	case q.sendsPosted-q.sendsRetired == uint64(q.depth.Send):
 		return q.violate(SendQueueOverrun, "all %d slots are held until a signalled send is polled", q.depth.Send)
 	case s.Inline && len(s.Data) > q.net.config.Inline:
@@ -76,7 +89,10 @@ func (q *queuePair) checkAtPeer(r *request) (err error) {
 			return err
 		}
 	}
-	if r.Op == rc.OpWrite || q.forged {
+	if isAtomic(r.Op) && r.Remote%wordSize != 0 {
+		return q.violate(Misaligned, "at %#x", r.Remote)
+	}
+	if !usesReceive(r.Op) || q.forged {
 		return nil
 	}
 	peer := q.peer

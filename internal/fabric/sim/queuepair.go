@@ -116,7 +116,7 @@ func (q *queuePair) Create(depth rc.Depth, h rc.Handler) (rc.Limits, error) {
 		return rc.Limits{}, q.violate(BadArgument, "Create with depth %+v and handler %T", depth, h)
 	}
 	q.state, q.depth, q.handler = created, depth, h
-	return rc.Limits{Inline: q.net.config.Inline, MTU: q.net.config.MTU}, nil
+	return rc.Limits{Inline: q.net.config.Inline, MTU: q.net.config.MTU, Atomics: !q.net.config.NoAtomics}, nil
 }
 
 func (q *queuePair) Destroy() {
@@ -139,7 +139,9 @@ func (q *queuePair) Destroy() {
 	for len(q.completions) > 0 {
 		q.handBatch()
 	}
-	q.deregister()
+	for len(q.regions) > 0 {
+		q.deregister(q.regions[0])
+	}
 	delete(n.pairs, q)
 	n.changed.Broadcast()
 }

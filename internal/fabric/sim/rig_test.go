@@ -130,7 +130,7 @@ func (r *rig) resolve(addr netip.AddrPort) *end {
 func (r *rig) create(e *end) *end {
 	limits, err := e.Create(rc.Depth{Send: depth, Receive: depth}, e)
 	require.NoError(r.t, err)
-	require.Equal(r.t, rc.Limits{Inline: inline, MTU: mtu}, limits)
+	require.Equal(r.t, rc.Limits{Inline: inline, MTU: mtu, Atomics: true}, limits)
 	e.outKeys, err = e.Register(e.out, rc.LocalAccess)
 	require.NoError(r.t, err)
 	e.inKeys, err = e.Register(e.in, rc.RemoteWrite)

@@ -73,7 +73,7 @@ func TestBadCallsAreViolations(t *testing.T) {
 		"too many receives":        {sim.ReceiveQueueOverrun, func(_ *rig, a *end) { _ = a.PostReceives(depth+1, nil, 0) }},
 		"unregistered receives":    {sim.OutOfRange, func(_ *rig, a *end) { _ = a.PostReceives(1, make([]byte, 8), a.inKeys.Local) }},
 		"unequal receives":         {sim.BadArgument, func(_ *rig, a *end) { _ = a.PostReceives(2, a.in[:7], a.inKeys.Local) }},
-		"unaligned memory":         {sim.BadArgument, func(_ *rig, a *end) { _, _ = a.Register(a.in[8:], rc.LocalAccess) }},
+		"no memory":                {sim.BadArgument, func(_ *rig, a *end) { _, _ = a.Register(a.in[:0], rc.LocalAccess) }},
 		"unknown operation":        {sim.BadArgument, func(_ *rig, a *end) { _ = a.post(rc.Send{Op: 9}) }},
 		"queues of no depth":       {sim.BadArgument, func(r *rig, a *end) { _, _ = r.resolve(serverAddr).Create(rc.Depth{}, a) }},
 		"send before Establish":    {sim.WrongState, func(r *rig, _ *end) { _ = r.create(r.resolve(serverAddr)).post(notify(1)) }},
@@ -83,7 +83,6 @@ func TestBadCallsAreViolations(t *testing.T) {
 		"Reject after Establish":   {sim.WrongState, func(_ *rig, a *end) { a.peer.Reject(reason.Busy) }},
 		"Reject by the dialer":     {sim.WrongState, func(r *rig, _ *end) { r.resolve(serverAddr).Reject(reason.Busy) }},
 		"send after Destroy":       {sim.UseAfterDestroy, func(_ *rig, a *end) { a.destroy(); _ = a.post(notify(1)) }},
-		"Register after Destroy":   {sim.UseAfterDestroy, func(_ *rig, a *end) { a.destroy(); _, _ = a.Register(a.in, rc.LocalAccess) }},
 		"Destroy twice":            {sim.UseAfterDestroy, func(_ *rig, a *end) { a.destroy(); a.Destroy() }},
 		"Waiting that never began": {sim.Unbalanced, func(_ *rig, a *end) { a.Waiting(false) }},
 	} {

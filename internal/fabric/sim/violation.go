@@ -16,6 +16,8 @@ const (
 	UnknownKey             Rule = "unknown key"
 	ForeignKey             Rule = "another connection's key"
 	OutOfRange             Rule = "memory out of range"
+	Misaligned             Rule = "misaligned atomic"
+	NoAtomics              Rule = "the device has no atomics"
 	MissingRights          Rule = "missing rights"
 	Unmapped               Rule = "memory unmapped while registered"
 	WrongState             Rule = "call in the wrong state"

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"encoding/binary"
 	"time"
 
 	"github.com/go-rdma/rdma/internal/fabric/rc"
@@ -9,6 +10,12 @@ import (
 
 // tries is how often a card sends a request before it gives up.
 const tries = 8
+
+// wordSize is the width of an atomic, in bytes.
+const wordSize = 8
+
+// sendIDMask keeps no more of an ID than every provider does.
+const sendIDMask = 1<<17 - 1
 
 var (
 	errDestroyed = reason.New(reason.SetupFailed, "the queue pair was destroyed")
@@ -44,7 +51,7 @@ func (q *queuePair) transmit() {
 		q.retry()
 		return
 	}
-	if r.Op != rc.OpWrite && (len(peer.receives) == 0 || r.Op == rc.OpSend && len(r.Data) > len(peer.receives[0])) {
+	if usesReceive(r.Op) && (len(peer.receives) == 0 || r.Op == rc.OpSend && len(r.Data) > len(peer.receives[0])) {
 		q.fail(errNotReady) // only after Forge
 		return
 	}
@@ -53,10 +60,10 @@ func (q *queuePair) transmit() {
 	}
 
 	end := len(r.Data)
-	if packets := (end - r.placed - 1) / n.config.MTU; packets > 0 && n.oneIn(4) {
+	if packets := (end - r.placed - 1) / n.config.MTU; packets > 0 && !isAtomic(r.Op) && n.oneIn(4) {
 		end = r.placed + (1+n.random.IntN(packets))*n.config.MTU
 	}
-	if err := q.copy(r.target[r.placed:end], r.Data[r.placed:end]); err != nil {
+	if err := q.carry(r, end); err != nil {
 		q.fail(err)
 		return
 	}
@@ -68,10 +75,55 @@ func (q *queuePair) transmit() {
 	q.arrived(r)
 }
 
+// carry moves a request's bytes up to end. It looks the keys up again, as
+// either side may have deregistered since the request was posted.
+func (q *queuePair) carry(r *request, end int) error {
+	if !r.Inline {
+		if err := q.checkLocal(r.Data, r.Key); err != nil {
+			return err
+		}
+	}
+	if r.Op != rc.OpSend {
+		if _, err := q.locateRemote(&r.Send); err != nil {
+			return err
+		}
+	}
+	local, remote := r.Data[r.placed:end], r.target[r.placed:end]
+	if !fetches(r.Op) {
+		return q.copy(remote, local)
+	}
+	if !q.peer.reachesPeer() {
+		local = make([]byte, len(local)) // the answer is lost
+	}
+	if r.Op == rc.OpRead {
+		return q.copy(local, remote)
+	}
+	return q.modify(r, local)
+}
+
+// modify carries out an atomic. As on a card, it is atomic against other
+// requests, and not against a processor.
+func (q *queuePair) modify(r *request, result []byte) error {
+	var old [wordSize]byte
+	if err := q.copy(old[:], r.target); err != nil {
+		return err
+	}
+	if value := binary.NativeEndian.Uint64(old[:]); r.Op == rc.OpFetchAdd || value == r.Compare {
+		next := r.Operand
+		if r.Op == rc.OpFetchAdd {
+			next += value
+		}
+		if err := q.copy(r.target, binary.NativeEndian.AppendUint64(nil, next)); err != nil {
+			return err
+		}
+	}
+	return q.copy(result, old[:])
+}
+
 // arrived completes a request at the peer, which acknowledges it.
 func (q *queuePair) arrived(r *request) {
 	peer := q.peer
-	if r.Op != rc.OpWrite {
+	if usesReceive(r.Op) {
 		c := rc.Completion{Event: rc.Immediate, Immediate: r.Immediate}
 		if r.Op == rc.OpSend {
 			c = rc.Completion{Event: rc.Message, Length: uint32(len(r.Data))}
@@ -95,7 +147,7 @@ func (q *queuePair) acknowledge() {
 	if len(q.unacked) > 0 {
 		r := q.unacked[0]
 		q.unacked = q.unacked[1:]
-		q.complete(completion{rc.Completion{Event: rc.Sent, ID: r.ID}, r.number})
+		q.complete(completion{rc.Completion{Event: rc.Sent, ID: r.ID & sendIDMask}, r.number})
 	}
 }
 

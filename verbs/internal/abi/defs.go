@@ -9,6 +9,7 @@ package abi
 #include <rdma/rdma_cma.h>
 
 typedef __typeof__(((struct ibv_send_wr *)0)->wr.rdma) remote_buffer;
+typedef __typeof__(((struct ibv_send_wr *)0)->wr.atomic) remote_word;
 typedef __typeof__(((struct ibv_send_wr *)0)->bind_mw) window_bind;
 
 // cgo cannot see into anonymous unions.
@@ -41,6 +42,12 @@ type (
 	SGE            C.struct_ibv_sge
 	SendWR         C.struct_ibv_send_wr
 	RemoteBuffer   C.remote_buffer
+	RemoteWord     C.remote_word
+	DeviceAttr     C.struct_ibv_device_attr
+	GIDEntry       C.struct_ibv_gid_entry
+	SRQAttr        C.struct_ibv_srq_attr
+	SRQInitAttr    C.struct_ibv_srq_init_attr
+	QP             C.struct_ibv_qp
 	RecvWR         C.struct_ibv_recv_wr
 	PathRecord     C.struct_ibv_sa_path_rec
 	EventChannel   C.struct_rdma_event_channel
@@ -112,6 +119,28 @@ const (
 	IBV_EVENT_DEVICE_FATAL        = C.IBV_EVENT_DEVICE_FATAL
 	IBV_EVENT_PORT_ACTIVE         = C.IBV_EVENT_PORT_ACTIVE
 	IBV_EVENT_PORT_ERR            = C.IBV_EVENT_PORT_ERR
+	IBV_ACCESS_REMOTE_ATOMIC      = C.IBV_ACCESS_REMOTE_ATOMIC
+	IBV_WR_SEND_WITH_IMM          = C.IBV_WR_SEND_WITH_IMM
+	IBV_WR_RDMA_READ              = C.IBV_WR_RDMA_READ
+	IBV_WR_ATOMIC_FETCH_AND_ADD   = C.IBV_WR_ATOMIC_FETCH_AND_ADD
+	IBV_WR_ATOMIC_CMP_AND_SWP     = C.IBV_WR_ATOMIC_CMP_AND_SWP
+	IBV_SEND_FENCE                = C.IBV_SEND_FENCE
+	IBV_WC_RDMA_READ              = C.IBV_WC_RDMA_READ
+	IBV_WC_FETCH_ADD              = C.IBV_WC_FETCH_ADD
+	IBV_WC_COMP_SWAP              = C.IBV_WC_COMP_SWAP
+	IBV_ATOMIC_NONE               = C.IBV_ATOMIC_NONE
+	IBV_ATOMIC_HCA                = C.IBV_ATOMIC_HCA
+	IBV_ATOMIC_GLOB               = C.IBV_ATOMIC_GLOB
+	IBV_LINK_LAYER_UNSPECIFIED    = C.IBV_LINK_LAYER_UNSPECIFIED
+	IBV_LINK_LAYER_INFINIBAND     = C.IBV_LINK_LAYER_INFINIBAND
+	IBV_LINK_LAYER_ETHERNET       = C.IBV_LINK_LAYER_ETHERNET
+	IBV_GID_TYPE_IB               = C.IBV_GID_TYPE_IB
+	IBV_GID_TYPE_ROCE_V1          = C.IBV_GID_TYPE_ROCE_V1
+	IBV_GID_TYPE_ROCE_V2          = C.IBV_GID_TYPE_ROCE_V2
+	IBV_SRQ_LIMIT                 = C.IBV_SRQ_LIMIT
+	IBV_EVENT_SRQ_ERR             = C.IBV_EVENT_SRQ_ERR
+	IBV_EVENT_SRQ_LIMIT_REACHED   = C.IBV_EVENT_SRQ_LIMIT_REACHED
+	IBV_EVENT_GID_CHANGE          = C.IBV_EVENT_GID_CHANGE
 	RDMA_PS_TCP                   = C.RDMA_PS_TCP
 	RDMA_OPTION_ID                = C.RDMA_OPTION_ID
 	RDMA_OPTION_ID_TOS            = C.RDMA_OPTION_ID_TOS

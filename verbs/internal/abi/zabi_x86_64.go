@@ -202,6 +202,89 @@ type (
 		Rkey uint32
 		_    [4]byte
 	}
+	RemoteWord struct {
+		Remote_addr uint64
+		Compare_add uint64
+		Swap        uint64
+		Rkey        uint32
+		_           [4]byte
+	}
+	DeviceAttr struct {
+		Fw_ver                    [64]int8
+		Node_guid                 uint64
+		Sys_image_guid            uint64
+		Max_mr_size               uint64
+		Page_size_cap             uint64
+		Vendor_id                 uint32
+		Vendor_part_id            uint32
+		Hw_ver                    uint32
+		Max_qp                    int32
+		Max_qp_wr                 int32
+		Device_cap_flags          uint32
+		Max_sge                   int32
+		Max_sge_rd                int32
+		Max_cq                    int32
+		Max_cqe                   int32
+		Max_mr                    int32
+		Max_pd                    int32
+		Max_qp_rd_atom            int32
+		Max_ee_rd_atom            int32
+		Max_res_rd_atom           int32
+		Max_qp_init_rd_atom       int32
+		Max_ee_init_rd_atom       int32
+		Atomic_cap                uint32
+		Max_ee                    int32
+		Max_rdd                   int32
+		Max_mw                    int32
+		Max_raw_ipv6_qp           int32
+		Max_raw_ethy_qp           int32
+		Max_mcast_grp             int32
+		Max_mcast_qp_attach       int32
+		Max_total_mcast_qp_attach int32
+		Max_ah                    int32
+		Max_fmr                   int32
+		Max_map_per_fmr           int32
+		Max_srq                   int32
+		Max_srq_wr                int32
+		Max_srq_sge               int32
+		Max_pkeys                 uint16
+		Local_ca_ack_delay        uint8
+		Phys_port_cnt             uint8
+		_                         [4]byte
+	}
+	GIDEntry struct {
+		Gid          [16]byte
+		Gid_index    uint32
+		Port_num     uint32
+		Gid_type     uint32
+		Ndev_ifindex uint32
+	}
+	SRQAttr struct {
+		Max_wr    uint32
+		Max_sge   uint32
+		Srq_limit uint32
+	}
+	SRQInitAttr struct {
+		Context uintptr
+		Attr    SRQAttr
+		_       [4]byte
+	}
+	QP struct {
+		Context          uintptr
+		Qp_context       uintptr
+		Pd               uintptr
+		Send_cq          uintptr
+		Recv_cq          uintptr
+		Srq              uintptr
+		Handle           uint32
+		Qp_num           uint32
+		State            uint32
+		Qp_type          uint32
+		Mutex            [40]byte
+		Cond             [48]byte
+		Events_completed uint32
+		_                [4]byte
+	}
 	RecvWR struct {
 		Wr_id   uint64
 		Next    uintptr
@@ -351,6 +434,28 @@ const (
 	IBV_EVENT_DEVICE_FATAL        = 0x8
 	IBV_EVENT_PORT_ACTIVE         = 0x9
 	IBV_EVENT_PORT_ERR            = 0xa
+	IBV_ACCESS_REMOTE_ATOMIC      = 0x8
+	IBV_WR_SEND_WITH_IMM          = 0x3
+	IBV_WR_RDMA_READ              = 0x4
+	IBV_WR_ATOMIC_FETCH_AND_ADD   = 0x6
+	IBV_WR_ATOMIC_CMP_AND_SWP     = 0x5
+	IBV_SEND_FENCE                = 0x1
+	IBV_WC_RDMA_READ              = 0x2
+	IBV_WC_FETCH_ADD              = 0x4
+	IBV_WC_COMP_SWAP              = 0x3
+	IBV_ATOMIC_NONE               = 0x0
+	IBV_ATOMIC_HCA                = 0x1
+	IBV_ATOMIC_GLOB               = 0x2
+	IBV_LINK_LAYER_UNSPECIFIED    = 0x0
+	IBV_LINK_LAYER_INFINIBAND     = 0x1
+	IBV_LINK_LAYER_ETHERNET       = 0x2
+	IBV_GID_TYPE_IB               = 0x0
+	IBV_GID_TYPE_ROCE_V1          = 0x1
+	IBV_GID_TYPE_ROCE_V2          = 0x2
+	IBV_SRQ_LIMIT                 = 0x2
+	IBV_EVENT_SRQ_ERR             = 0xe
+	IBV_EVENT_SRQ_LIMIT_REACHED   = 0xf
+	IBV_EVENT_GID_CHANGE          = 0x12
 	RDMA_PS_TCP                   = 0x106
 	RDMA_OPTION_ID                = 0x0
 	RDMA_OPTION_ID_TOS            = 0x0
