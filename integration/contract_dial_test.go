@@ -106,7 +106,7 @@ func requireSameError(t *testing.T, want, got error) {
 	}
 	assert.Equal(t, os.IsTimeout(want), os.IsTimeout(got), "is %q a timeout?", got)
 	for ; want != nil; want, got = errors.Unwrap(want), errors.Unwrap(got) {
-		require.IsType(t, want, got)
+		require.IsType(t, want, got) //nolint:testifylint // The outermost type must match.
 	}
 }
 

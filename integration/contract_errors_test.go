@@ -75,7 +75,7 @@ func writeToAClosedPeerFails(t *testing.T, n testnet.Network) {
 
 func requireBrokenPipe(t *testing.T, err error) {
 	t.Helper()
-	requireOpError(t, err, "write")
+	_ = requireOpError(t, err, "write")
 	require.True(t, errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET), "got %v", err)
 }
 

@@ -32,7 +32,7 @@ func interruptedWriteCountsExactly(t *testing.T, n testnet.Network) {
 		require.NoError(t, client.SetWriteDeadline(time.Now().Add(time.Duration(random.Int64N(int64(patience))))))
 		written, err := client.Write(rest)
 		if written < len(rest) {
-			requireTimeout(t, err, "write")
+			_ = requireTimeout(t, err, "write")
 		}
 		rest = rest[written:]
 	}
@@ -142,7 +142,7 @@ func pastDeadlineAbortsAReadAndLosesNothing(t *testing.T, n testnet.Network) {
 			runtime.Gosched()
 		}
 		require.NoError(t, server.SetReadDeadline(longAgo))
-		requireTimeout(t, await(t, reading), "read")
+		_ = requireTimeout(t, await(t, reading), "read")
 		require.NoError(t, server.SetReadDeadline(time.Time{}))
 
 		request := testnet.Payload{Seed: uint64(round), Size: 1 + round}
@@ -163,7 +163,7 @@ func pastDeadlineWakesABlockedWrite(t *testing.T, n testnet.Network) {
 	})
 	requireBlocked(t, writing)
 	require.NoError(t, client.SetWriteDeadline(longAgo))
-	requireTimeout(t, await(t, writing), "write")
+	_ = requireTimeout(t, await(t, writing), "write")
 
 	require.NoError(t, client.SetWriteDeadline(time.Time{}))
 	require.NoError(t, taken.Verify(server))
@@ -178,10 +178,10 @@ func expiredDeadlineFailsReadyCallsHarmlessly(t *testing.T, n testnet.Network) {
 
 	require.NoError(t, server.SetDeadline(longAgo))
 	count, err := server.Read(make([]byte, payload.Size))
-	requireTimeout(t, err, "read")
+	_ = requireTimeout(t, err, "read")
 	assert.Zero(t, count)
 	count, err = server.Write([]byte("never sent"))
-	requireTimeout(t, err, "write")
+	_ = requireTimeout(t, err, "write")
 	assert.Zero(t, count)
 
 	require.NoError(t, server.SetDeadline(time.Time{}))

@@ -3,6 +3,7 @@ package integration
 import (
 	"errors"
 	"net"
+	"slices"
 	"testing"
 
 	"golang.org/x/net/nettest"
@@ -87,7 +88,7 @@ func TestRDMAContract(t *testing.T) {
 
 func runRules(t *testing.T, n testnet.Network, extra ...rule) {
 	t.Helper()
-	rules := append(extra, sharedRules...)
+	rules := slices.Concat(extra, sharedRules)
 	if n.Transport != rdmanet.TCP {
 		rules = append(rules, acceleratedRules...)
 	}

@@ -184,7 +184,7 @@ func listenerHasADeadline(t *testing.T, n testnet.Network) {
 		accepting := start(func() error { return acceptAndClose(l) })
 		requireBlocked(t, accepting)
 		require.NoError(t, l.SetDeadline(deadline()))
-		requireTimeout(t, await(t, accepting), "accept")
+		_ = requireTimeout(t, await(t, accepting), "accept")
 		require.NoError(t, l.SetDeadline(time.Time{}))
 	}
 	client, server := n.Connect(t, l)

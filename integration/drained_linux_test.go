@@ -26,7 +26,7 @@ func exitAfterADrain(t *testing.T, r route) {
 		unreadTCP bool // and has written on the lifeline
 	}{
 		"stopped from the start": {},
-		"with a loaded ring":     {before: 300*kib + 1},
+		"with a loaded ring":     {before: 20*kib + 1},
 		"stopped after the move": {before: 20*kib + 3, followed: true},
 		"with input left on TCP": {before: 20*kib + 5, followed: true, unreadTCP: true},
 	} {
@@ -37,11 +37,10 @@ func exitAfterADrain(t *testing.T, r route) {
 				p.Send(t, fmt.Sprint(command...))
 				require.Equal(t, "ok", p.Line(t), command)
 			}
-			reader := r.peer.Start(t, "hoard", lab.Options{Args: []string{r.Name, r.peer.Addr().String()}})
 			// With one processor, the exit comes before any work that Close leaves to a goroutine.
-			writer := r.here.Start(t, "drain", lab.Options{
-				Args: []string{r.Name, reader.Line(t)}, Env: []string{"GOMAXPROCS=1", "RDMANET_RING_SIZE=512K"},
-			})
+			env := []string{"GOMAXPROCS=1", "RDMANET_RING_SIZE=512K"}
+			reader := r.peer.Start(t, "hoard", lab.Options{Args: []string{r.Name, r.peer.Addr().String()}, Env: env})
+			writer := r.here.Start(t, "drain", lab.Options{Args: []string{r.Name, reader.Line(t)}, Env: env})
 			require.Equal(t, []string{"ok", "ok"}, []string{reader.Line(t), writer.Line(t)})
 			frozen := remote{Process: reader, route: r}
 

@@ -118,7 +118,7 @@ func TestRDMADeadHostIsNoticedAndHoldsUpNoClose(t *testing.T) {
 	require.NoError(t, await(t, start(busy.Close)))
 
 	err := await(t, start(func() error { return readByte(idle) }))
-	requireOpError(t, err, "read")
+	_ = requireOpError(t, err, "read")
 	require.True(t, errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.ECONNRESET), "got %v", err)
 	require.NoError(t, await(t, start(idle.Close)))
 }

@@ -244,13 +244,18 @@ func cycles(t *testing.T, here, peer lab.Host, transport string, n int) {
 	require.Equal(t, "ok", ask(t, client, fmt.Sprint("cycle ", n)))
 	t.Log(ask(t, client, "kinds"))
 	assert.Positive(t, count(t, client, "canceled"))
-	assert.Equal(t, n+1, count(t, client, transport)+count(t, client, "canceled"))
+	// A cancelled dial's announcement can come after that of the next dial from
+	// its port, which then gets TCP.
+	displaced := count(t, client, "untrusted")
+	assert.LessOrEqual(t, displaced, 2+n/1000)
+	assert.Equal(t, n+1, count(t, client, transport)+count(t, client, "canceled")+displaced)
 	for p, want := range before {
 		eventually(func() bool { return usageOf(t, p).held() == want.held() })
 		assert.Equal(t, want.held(), usageOf(t, p).held(), "descriptors, mappings and goroutines")
 	}
-	eventually(func() bool { return socketsTo(t, address) == 1 })
-	assert.Equal(t, 1, socketsTo(t, address), "ports in use")
+	// Plain connections leave their ports in TIME_WAIT.
+	eventually(func() bool { return socketsTo(t, address) <= 1+displaced })
+	assert.InDelta(t, 1, socketsTo(t, address), float64(displaced), "ports in use")
 }
 
 // socketsTo counts this host's sockets, in any state, whose peer has the address's port.

@@ -242,7 +242,7 @@ func TestCancelledDialLeavesNothing(t *testing.T) {
 				defer time.AfterFunc(50*time.Millisecond, cancel).Stop()
 				_, err := r.dialer.Dial(ctx, &r.base, r.client.settings, "tcp", r.listener.Addr().String())
 				require.ErrorIs(t, err, context.Canceled)
-				require.IsType(t, &net.OpError{}, err)
+				require.IsType(t, &net.OpError{}, err) //nolint:testifylint // It must be the outermost type.
 
 				r.client.deafAt = 0
 				r.requireAccelerated()
