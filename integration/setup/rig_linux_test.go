@@ -17,7 +17,6 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/fabric/shm"
 	"github.com/go-rdma/rdma/internal/fabric/sim"
-	"github.com/go-rdma/rdma/internal/handshake"
 	"github.com/go-rdma/rdma/internal/lab"
 	"github.com/go-rdma/rdma/internal/leak"
 	"github.com/go-rdma/rdma/internal/ledger"
@@ -255,11 +254,7 @@ func (r *rig) knock() fabric.Session {
 // announceAndConnect does a dialer's first steps by hand, and no more.
 func (r *rig) announceAndConnect() net.Conn {
 	r.t.Helper()
-	return r.connectAfter(func(ends fabric.Ends) {
-		offer := handshake.NewOffer(r.knock(), ends)
-		r.t.Cleanup(offer.Close)
-		require.NoError(r.t, offer.Announce(r.t.Context()))
-	})
+	return r.connectAfter(func(ends fabric.Ends) { r.announce(ends) })
 }
 
 // requireExchange sends a whole stream each way.

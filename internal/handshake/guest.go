@@ -12,6 +12,7 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/ringbuf"
 )
 
 // farewell bounds the sending of a decline, which may follow a timeout.
@@ -31,20 +32,22 @@ type guest struct {
 	session fabric.Session
 	ends    fabric.Ends
 	token   token
+
+	declined bool // the announcement was answered with a decline
 }
 
 // Refuse turns down a session from a door, in place of Serve.
 func Refuse(s fabric.Session, code reason.Code) {
 	if !s.Refuse(code) {
-		sendDecline(s, code)
+		_ = sendDecline(s, code)
 		s.Close()
 	}
 }
 
-func sendDecline(s fabric.Session, code reason.Code) {
+func sendDecline(s fabric.Session, code reason.Code) error {
 	ctx, cancel := context.WithTimeout(context.Background(), farewell)
 	defer cancel()
-	_ = s.Send(ctx, message{kind: decline, code: code}.encode())
+	return s.Send(ctx, message{kind: decline, code: code}.encode())
 }
 
 // Serve takes over a session from a door and sees its set-up through, until ctx
@@ -65,8 +68,8 @@ func (l *Lobby) Serve(ctx context.Context, s fabric.Session, expecting func(bool
 		err = s.Vouch(g.ends)
 	}
 	if err != nil {
-		if !errors.Is(err, errGivenUp) {
-			sendDecline(s, reason.Of(err).Code)
+		if !g.declined && !errors.Is(err, errGivenUp) {
+			_ = sendDecline(s, reason.Of(err).Code)
 		}
 		return Arrival{TCP: tcp, Why: reason.Of(err)}
 	}
@@ -96,9 +99,9 @@ func (g *guest) awaitConnection(ctx context.Context, expecting func(bool)) (*net
 	expecting(true)
 	defer expecting(false)
 
-	size := min(m.ring, g.session.RingSize())
-	if err = g.session.Reserve(size); err == nil {
-		err = g.session.Send(ctx, message{kind: ack, ring: size, token: g.token}.encode())
+	delivered, err := g.answer(ctx, min(m.ring, g.session.RingSize()))
+	if delivered {
+		g.lobby.confirm(seat)
 	}
 	if err == nil {
 		_, err = expect(unclaimed, g.session, withdraw)
@@ -107,7 +110,7 @@ func (g *guest) awaitConnection(ctx context.Context, expecting func(bool)) (*net
 	if ctx.Err() != nil {
 		err = reason.Wrap(reason.NotSeen, "waiting for the announced connection", ctx.Err())
 	}
-	switch tcp := g.lobby.leave(g.ends, seat, err); {
+	switch tcp := g.lobby.leave(seat, err); {
 	case !woken:
 		return tcp, err
 	case tcp == nil:
@@ -115,6 +118,17 @@ func (g *guest) awaitConnection(ctx context.Context, expecting func(bool)) (*net
 	default:
 		return tcp, nil
 	}
+}
+
+// answer reserves the rings and sends an ack, or else a decline. It reports
+// whether the dialer was still at the door to get either.
+func (g *guest) answer(ctx context.Context, size ringbuf.Size) (delivered bool, err error) {
+	if err = g.session.Reserve(size); err != nil {
+		g.declined = true
+		return sendDecline(g.session, reason.Of(err).Code) == nil, err
+	}
+	err = g.session.Send(ctx, message{kind: ack, ring: size, token: g.token}.encode())
+	return err == nil, err
 }
 
 // finish does what follows "seen". An error means that tcp must be reset.
