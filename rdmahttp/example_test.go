@@ -33,5 +33,5 @@ func ExampleListenAndServe() {
 	http.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprintln(w, "you came over", rdmahttp.Inspect(r).Transport)
 	})
-	log.Fatal(rdmahttp.ListenAndServe("localhost:8080", nil))
+	log.Fatal(rdmahttp.ListenAndServe(&http.Server{Addr: "localhost:8080"}))
 }

@@ -1,9 +1,8 @@
 // Package rdmahttp runs net/http's client and server on rdmanet, with HTTP/2 and
 // the other defaults as they are there.
 //
-//	client := rdmahttp.NewClient()               // was http.DefaultClient
-//	err := rdmahttp.ListenAndServe(":8080", mux) // was http.ListenAndServe
-//	err := rdmahttp.Serve(server)                // was server.ListenAndServe
+//	client := rdmahttp.NewClient()         // was http.DefaultClient
+//	err := rdmahttp.ListenAndServe(server) // was server.ListenAndServe()
 //
 // For a listener with settings of its own, pass one from [rdmanet.ListenConfig]
 // to the server's Serve method.
@@ -40,18 +39,8 @@ func NewTransport(d *rdmanet.Dialer) *http.Transport {
 	}
 }
 
-// ListenAndServe is [http.ListenAndServe] on rdmanet.
-func ListenAndServe(addr string, handler http.Handler) error {
-	return Serve(&http.Server{Addr: addr, Handler: handler})
-}
-
-// ListenAndServeTLS is [http.ListenAndServeTLS] on rdmanet.
-func ListenAndServeTLS(addr, certFile, keyFile string, handler http.Handler) error {
-	return ServeTLS(&http.Server{Addr: addr, Handler: handler}, certFile, keyFile)
-}
-
-// Serve is [http.Server.ListenAndServe] on rdmanet.
-func Serve(s *http.Server) error {
+// ListenAndServe is [http.Server.ListenAndServe] on rdmanet.
+func ListenAndServe(s *http.Server) error {
 	l, err := rdmanet.Listen("tcp", cmp.Or(s.Addr, ":http"))
 	if err != nil {
 		return err
@@ -59,8 +48,8 @@ func Serve(s *http.Server) error {
 	return s.Serve(l)
 }
 
-// ServeTLS is [http.Server.ListenAndServeTLS] on rdmanet.
-func ServeTLS(s *http.Server, certFile, keyFile string) error {
+// ListenAndServeTLS is [http.Server.ListenAndServeTLS] on rdmanet.
+func ListenAndServeTLS(s *http.Server, certFile, keyFile string) error {
 	l, err := rdmanet.Listen("tcp", cmp.Or(s.Addr, ":https"))
 	if err != nil {
 		return err

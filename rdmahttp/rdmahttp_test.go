@@ -55,7 +55,7 @@ func get(t *testing.T, client *http.Client, url string) string {
 
 func TestPlainHTTP(t *testing.T) {
 	server := new(http.Server)
-	url := "http://" + start(t, server, func() error { return rdmahttp.Serve(server) })
+	url := "http://" + start(t, server, func() error { return rdmahttp.ListenAndServe(server) })
 	assert.Equal(t, "HTTP/1.1 shm", get(t, rdmahttp.NewClient(), url))
 	assert.Equal(t, "HTTP/1.1 tcp", get(t, &http.Client{Transport: new(http.Transport)}, url))
 	tcpOnly := &rdmanet.Dialer{Config: testnet.Config(rdmanet.TCP)}
@@ -66,7 +66,7 @@ func TestTLSKeepsHTTP2(t *testing.T) {
 	keys := httptest.NewTLSServer(nil)
 	keys.Close()
 	server := &http.Server{TLSConfig: &tls.Config{Certificates: keys.TLS.Certificates}}
-	url := "https://" + start(t, server, func() error { return rdmahttp.ServeTLS(server, "", "") })
+	url := "https://" + start(t, server, func() error { return rdmahttp.ListenAndServeTLS(server, "", "") })
 	transport := rdmahttp.NewTransport(nil)
 	transport.TLSClientConfig = keys.Client().Transport.(*http.Transport).TLSClientConfig.Clone()
 	assert.Equal(t, "HTTP/2.0 shm", get(t, &http.Client{Transport: transport}, url))
@@ -85,8 +85,8 @@ func TestTransportHasTheUsualDefaults(t *testing.T) {
 
 func TestErrorsAreThoseOfNetHTTP(t *testing.T) {
 	leak.Check(t)
-	require.EqualError(t, rdmahttp.ListenAndServe("no port", nil), http.ListenAndServe("no port", nil).Error())
-	require.EqualError(t, rdmahttp.ListenAndServeTLS("127.0.0.1:0", "missing", "missing", nil),
+	require.EqualError(t, rdmahttp.ListenAndServe(&http.Server{Addr: "no port"}), http.ListenAndServe("no port", nil).Error())
+	require.EqualError(t, rdmahttp.ListenAndServeTLS(&http.Server{Addr: "127.0.0.1:0"}, "missing", "missing"),
 		http.ListenAndServeTLS("127.0.0.1:0", "missing", "missing", nil).Error())
 	assert.Equal(t, rdmanet.ReasonUnmanaged, rdmahttp.Inspect(new(http.Request)).Code)
 }
