@@ -45,7 +45,9 @@ type Config struct {
 	Spin time.Duration
 
 	// StallTimeout is how long an RDMA path may acknowledge nothing before its
-	// connection moves to TCP, by default 750 ms. RDMANET_STALL_TIMEOUT.
+	// connection moves to TCP, by default 750 ms. While other traffic comes from
+	// that host, the path counts as congested and gets 8.6 times as long, about
+	// 6.4 s. RDMANET_STALL_TIMEOUT.
 	StallTimeout time.Duration
 
 	// AckTimeout is how long the RDMA device waits before it sends a packet
@@ -56,8 +58,8 @@ type Config struct {
 	// lossless RoCE fabrics choose a priority. RDMANET_TYPE_OF_SERVICE.
 	TypeOfService uint8
 
-	// Devices names the RDMA devices that may be used, by default all.
-	// RDMANET_DEVICES.
+	// Devices names the RDMA devices that may be used, without port numbers.
+	// The default, or "all", allows every one. RDMANET_DEVICES.
 	Devices []string
 
 	// Destinations lists where a dial may try RDMA. By default that is private
@@ -106,7 +108,9 @@ func (c *Config) apply(s *settings.Settings) (err error) {
 	s.Spin = min(max(0, cmp.Or(c.Spin, s.Spin)), forever)
 	s.TypeOfService = cmp.Or(c.TypeOfService, s.TypeOfService)
 	if len(c.Devices) > 0 {
-		s.Devices = slices.Clone(c.Devices)
+		if s.Devices, err = settings.Devices(c.Devices); err != nil {
+			return fmt.Errorf("Config.Devices: %w", err)
+		}
 	}
 	if len(c.Destinations) > 0 {
 		s.Destinations = slices.Clone(c.Destinations)

@@ -3,6 +3,7 @@ package rdmanet_test
 import (
 	"bytes"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"strings"
@@ -16,6 +17,8 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/fabric/shm"
 	"github.com/go-rdma/rdma/internal/leak"
+	"github.com/go-rdma/rdma/internal/process"
+	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -98,15 +101,54 @@ func TestLogsOnlyWhenAsked(t *testing.T) {
 	for level, want := range map[string][2]int{"": {0, 0}, "Warning": {0, 0}, "1": {2, 0}, " debug ": {2, 2}} {
 		t.Run(level, func(t *testing.T) {
 			leak.Check(t)
+			t.Cleanup(func() { process.FlushLog(testnet.Patience) })
 			var log diary
 			slog.SetDefault(slog.New(slog.NewTextHandler(&log, nil)))
 			t.Setenv("RDMANET_LOG", level)
 			testnet.TCP().Pair(t)
 			testnet.SharedMemory(t).Pair(t)
+			process.FlushLog(testnet.Patience)
 			assert.Equal(t, want[0], strings.Count(log.String(), `level=INFO msg="rdmanet: opened" transport=tcp`))
 			assert.Equal(t, want[0], strings.Count(log.String(), `code=disabled cause="no faster transport is allowed" remedy=`))
 			assert.Equal(t, want[1], strings.Count(log.String(), `level=DEBUG msg="rdmanet: opened" transport=shm`))
 			assert.Equal(t, want[0]+want[1], strings.Count(log.String(), "\n"))
 		})
 	}
+}
+
+// shipper is a log's writer that dials its collector at the first record.
+type shipper struct {
+	address string
+	conn    net.Conn
+}
+
+func (s *shipper) Write(p []byte) (n int, err error) {
+	if s.conn == nil {
+		if s.conn, err = rdmanet.Dial("tcp", s.address); err != nil {
+			return 0, err
+		}
+	}
+	return s.conn.Write(p)
+}
+
+func TestLogHandlerMayDialThroughTheLibrary(t *testing.T) {
+	leak.Check(t)
+	collector, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer collector.Close()
+	out := &shipper{address: collector.Addr().String()}
+	defer slog.SetDefault(slog.Default())
+	slog.SetDefault(slog.New(slog.NewTextHandler(out, nil)))
+	t.Setenv("RDMANET_LOG", "info")
+	defer process.Configure(new(settings.Default()))
+
+	testnet.TCP().Pair(t)
+	process.FlushLog(testnet.Patience)
+	require.NoError(t, out.conn.Close())
+	in, err := collector.Accept()
+	require.NoError(t, err)
+	defer in.Close()
+	log, err := io.ReadAll(in)
+	require.NoError(t, err)
+	assert.Equal(t, 3, strings.Count(string(log), "rdmanet: opened"), "the pair's ends, and the handler's own")
 }

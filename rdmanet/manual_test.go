@@ -37,7 +37,7 @@ func TestManualHasTheSettingsOfTheCode(t *testing.T) {
 		if row[1] != "none" {
 			fields = append(fields, row[1])
 		}
-		if !strings.Contains(row[2], " ") && row[2] != "none" && row[2] != "all" {
+		if !strings.Contains(row[2], " ") && row[2] != "none" {
 			documented[row[0]] = row[2]
 		}
 	}

@@ -140,3 +140,19 @@ func TestTransportAsText(t *testing.T) {
 	assert.Equal(t, rdmanet.RDMA, got)
 	require.ErrorContains(t, got.UnmarshalText([]byte("udp")), "want shm, rdma or tcp")
 }
+
+func TestPinnedLimitFollowsTheVariableWithoutADial(t *testing.T) {
+	t.Setenv("RDMANET_PINNED_MEMORY", "")
+	usual := rdmanet.Stats().PinnedLimit
+	t.Setenv("RDMANET_SPIN", "nonsense")
+	t.Setenv("RDMANET_PINNED_MEMORY", "3M")
+	assert.EqualValues(t, 3<<20, rdmanet.Stats().PinnedLimit)
+	t.Setenv("RDMANET_PINNED_MEMORY", "")
+	assert.Equal(t, usual, rdmanet.Stats().PinnedLimit)
+}
+
+func TestDeviceWithAPortIsAnError(t *testing.T) {
+	config := rdmanet.ListenConfig{Config: rdmanet.Config{Devices: []string{"rxe0:1"}}}
+	_, err := config.Listen(t.Context(), "tcp", "127.0.0.1:0")
+	require.ErrorContains(t, err, `Config.Devices: "rxe0:1" names a port`)
+}

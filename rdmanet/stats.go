@@ -49,7 +49,7 @@ type ShutDoor struct {
 // open connections.
 func Stats() Statistics {
 	totals := ledger.Process.Totals()
-	used, limit := process.Budget.Usage()
+	used, limit := process.PinnedUsage()
 	s := Statistics{
 		Transports: map[Transport]TransportStatistics{},
 		Fallbacks:  byCode(totals.Fallbacks), Moves: byCode(totals.Moves),

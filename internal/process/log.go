@@ -1,7 +1,6 @@
 package process
 
 import (
-	"context"
 	"log/slog"
 	"sync"
 	"time"
@@ -12,6 +11,7 @@ import (
 
 var (
 	logLevel     slog.LevelVar
+	logs         logQueue
 	startLogging = sync.OnceFunc(func() { ledger.Process.Observe(logEvent) })
 )
 
@@ -32,8 +32,9 @@ func levelOf(e ledger.Event) slog.Level {
 	return slog.LevelDebug
 }
 
-// logEvent writes to the program's default handler. It does not ask whether that
-// wants the level: the operator has said so.
+// FlushLog waits until the queued records have been logged, or for patience.
+func FlushLog(patience time.Duration) { logs.flush(patience) }
+
 func logEvent(e ledger.Event) {
 	level := levelOf(e)
 	if level < logLevel.Level() {
@@ -53,5 +54,5 @@ func logEvent(e ledger.Event) {
 	if why := e.Status.Why; why != nil {
 		record.AddAttrs(slog.String("code", string(why.Code)), slog.String("cause", why.Cause.Error()), slog.String("remedy", why.Code.Remedy()))
 	}
-	_ = slog.Default().Handler().Handle(context.Background(), record)
+	logs.add(record)
 }

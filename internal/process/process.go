@@ -3,7 +3,8 @@
 package process
 
 import (
-	"sync/atomic"
+	"os"
+	"sync"
 
 	"github.com/go-rdma/rdma/fallback"
 	"github.com/go-rdma/rdma/internal/fabric"
@@ -27,17 +28,38 @@ var (
 	}
 )
 
-var configuredBudget atomic.Int64
+// configured is the setting that Budget's limit was last taken from.
+var configured struct {
+	sync.Mutex
+	pinnedMemory settings.Size
+}
 
 // Configure applies the settings that hold for the whole process.
 func Configure(s *settings.Settings) {
 	configureLog(s.Log)
-	if settings.Size(configuredBudget.Swap(int64(s.PinnedMemory))) == s.PinnedMemory {
+	configureBudget(s.PinnedMemory)
+}
+
+func configureBudget(limit settings.Size) {
+	configured.Lock()
+	defer configured.Unlock()
+	if limit == configured.pinnedMemory {
 		return
 	}
-	if s.PinnedMemory == 0 {
-		Budget.SetLimit(pinned.Allowed())
-	} else {
-		Budget.SetLimit(s.PinnedMemory)
+	configured.pinnedMemory = limit
+	if limit == 0 {
+		limit = pinned.Allowed()
 	}
+	Budget.SetLimit(limit)
+}
+
+// PinnedUsage returns the pinned bytes in use, and the limit that the next dial
+// would have.
+func PinnedUsage() (used, limit settings.Size) {
+	const name = "RDMANET_PINNED_MEMORY"
+	alone := map[string]string{name: os.Getenv(name)}
+	if s, err := settings.FromEnv(func(name string) string { return alone[name] }); err == nil {
+		configureBudget(s.PinnedMemory)
+	}
+	return Budget.Usage()
 }

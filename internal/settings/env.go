@@ -26,7 +26,7 @@ var variables = []struct {
 	{"RDMANET_STALL_TIMEOUT", func(s *Settings, v string) (err error) { s.StallTimeout, err = parseDuration(v); return }},
 	{"RDMANET_ACK_TIMEOUT", func(s *Settings, v string) (err error) { s.AckTimeout, err = parseDuration(v); return }},
 	{"RDMANET_TYPE_OF_SERVICE", func(s *Settings, v string) (err error) { s.TypeOfService, err = parseByte(v); return }},
-	{"RDMANET_DEVICES", func(s *Settings, v string) error { s.Devices = fields(v); return nil }},
+	{"RDMANET_DEVICES", func(s *Settings, v string) (err error) { s.Devices, err = Devices(Fields(v)); return }},
 	{"RDMANET_DESTINATIONS", func(s *Settings, v string) (err error) { s.Destinations, err = parsePrefixes(v); return }},
 	{"RDMANET_ADDRESS_MAP", func(s *Settings, v string) (err error) { s.MapAddress, err = parseAddressMap(v); return }},
 	{"RDMANET_PINNED_MEMORY", func(s *Settings, v string) (err error) { s.PinnedMemory, err = parseBudget(v); return }},
@@ -61,16 +61,20 @@ func FromEnv(getenv func(string) string) (*Settings, error) {
 	return &s, nil
 }
 
-// fields splits a list at commas, semicolons and spaces.
-func fields(list string) []string {
-	return strings.FieldsFunc(list, func(r rune) bool { return r == ',' || r == ';' || unicode.IsSpace(r) })
+// Fields splits a list at commas, semicolons, spaces and quotes.
+func Fields(list string) []string {
+	return strings.FieldsFunc(list, func(r rune) bool { return strings.ContainsRune(`,;"'`, r) || unicode.IsSpace(r) })
 }
 
 func squeeze(text string) string { return strings.ToLower(strings.Join(strings.Fields(text), "")) }
 
 func parseTransports(list string) (transport.Set, error) {
 	var set transport.Set
-	for _, name := range fields(list) {
+	for _, name := range Fields(list) {
+		if isAll(name) {
+			set = transport.All
+			continue
+		}
 		kind, ok := transport.Parse(name)
 		if !ok {
 			return 0, fmt.Errorf("%q is not a transport; want a comma list of shm, rdma and tcp", name)
@@ -176,7 +180,7 @@ func parsePrefix(text string) (netip.Prefix, error) {
 
 func parsePrefixes(list string) ([]netip.Prefix, error) {
 	var prefixes []netip.Prefix
-	for _, text := range fields(list) {
+	for _, text := range Fields(list) {
 		prefix, err := parsePrefix(text)
 		if err != nil {
 			return nil, err
@@ -191,7 +195,7 @@ func parsePrefixes(list string) ([]netip.Prefix, error) {
 func parseAddressMap(list string) (func(netip.Addr) netip.Addr, error) {
 	type pair struct{ from, to netip.Prefix }
 	var pairs []pair
-	for words := fields(strings.ReplaceAll(list, "=", " = ")); len(words) > 0; words = words[3:] {
+	for words := Fields(strings.ReplaceAll(list, "=", " = ")); len(words) > 0; words = words[3:] {
 		if len(words) < 3 || words[1] != "=" {
 			return nil, errors.New("want a comma list of TCP=RDMA prefix pairs, such as 10.0.0.0/24=192.168.7.0/24")
 		}

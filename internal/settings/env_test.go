@@ -31,10 +31,12 @@ func TestOrdinarySpellings(t *testing.T) {
 		change    func(*S)
 		spellings []string
 	}{
-		{"RDMANET_TRANSPORTS", func(*S) {}, []string{"", " ", `""`, "\r\n", "shm,rdma,tcp"}},
+		{"RDMANET_TRANSPORTS", func(*S) {}, []string{"", " ", `""`, "\r\n", "shm,rdma,tcp", "All"}},
+		{"RDMANET_DEVICES", func(*S) {}, []string{"all", "ALL", `"all"`, "mlx5_0,all"}},
+		{"RDMANET_PINNED_MEMORY", func(s *S) { s.PinnedMemory = settings.TiB }, []string{"1T", "1 TiB", "1tb", "1024G"}},
 		{
 			"RDMANET_TRANSPORTS", func(s *S) { s.Transports = transport.SetOf(transport.RDMA, transport.TCP) },
-			[]string{"rdma,tcp", "TCP, RDMA", " rdma tcp ", "rdma;tcp", "rdma,,tcp,", "tcp,rdma,tcp", "'Rdma,tcp'\r", "rdma,\u00a0tcp"},
+			[]string{"rdma,tcp", "TCP, RDMA", " rdma tcp ", "rdma;tcp", `"rdma","tcp"`, "'rdma', 'tcp'", "rdma,,tcp,", "tcp,rdma,tcp", "'Rdma,tcp'\r", "rdma,\u00a0tcp"},
 		},
 		{
 			"RDMANET_RING_SIZE", func(s *S) { s.RingSize = 256 * settings.KiB },
@@ -51,7 +53,7 @@ func TestOrdinarySpellings(t *testing.T) {
 		{"RDMANET_SPIN", func(s *S) { s.Spin = 0 }, []string{"0", "0s", "off", "OFF", "False", "no", "none"}},
 		{"RDMANET_SPIN", func(*S) {}, []string{"on", "Yes", "TRUE"}},
 		{"RDMANET_TYPE_OF_SERVICE", func(s *S) { s.TypeOfService = 106 }, []string{"106", "0106", "0x6a", "0X6A"}},
-		{"RDMANET_DEVICES", func(s *S) { s.Devices = []string{"mlx5_0", "rocep1s0F1"} }, []string{"mlx5_0,rocep1s0F1", " mlx5_0, rocep1s0F1 "}},
+		{"RDMANET_DEVICES", func(s *S) { s.Devices = []string{"mlx5_0", "rocep1s0F1"} }, []string{"mlx5_0,rocep1s0F1", " mlx5_0, rocep1s0F1 ", `"mlx5_0","rocep1s0F1"`}},
 		{
 			"RDMANET_DESTINATIONS", func(s *S) {
 				s.Destinations = []netip.Prefix{
@@ -80,6 +82,7 @@ func TestNonsenseIsAnErrorThatNamesTheVariable(t *testing.T) {
 		"RDMANET_SETUP_TIMEOUT":   {"5", "0", "-1s", "soon"},
 		"RDMANET_STALL_TIMEOUT":   {"750", "0s"},
 		"RDMANET_ACK_TIMEOUT":     {"14"},
+		"RDMANET_DEVICES":         {"rxe0:1", "all,mlx5_0:1", "mlx5_0/1", ":1", "^mlx5_0", "=mlx5_0", "mlx5_*"},
 		"RDMANET_SPIN":            {"50", "-1us", "maybe"},
 		"RDMANET_TYPE_OF_SERVICE": {"256", "-1", "0x", "0x100", "1.5"},
 		"RDMANET_DESTINATIONS":    {"example.com", "10.0.0.0/33", "10.0.0.0/8,10.1"},

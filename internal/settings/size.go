@@ -15,12 +15,13 @@ const (
 	KiB Size = 1 << 10
 	MiB Size = 1 << 20
 	GiB Size = 1 << 30
+	TiB Size = 1 << 40
 )
 
 var sizeUnits = []struct {
 	letter string
 	size   Size
-}{{"G", GiB}, {"M", MiB}, {"K", KiB}}
+}{{"T", TiB}, {"G", GiB}, {"M", MiB}, {"K", KiB}}
 
 // String gives the size in the largest unit that divides it.
 func (s Size) String() string {
