@@ -25,8 +25,9 @@ and connect to this process on each transport. No other host is contacted.
 
 Run it as the service runs: as its user, in its container, with its variables.
 
-The exit status is 1 if a check fails. A host without an RDMA device gets only
-warnings, unless --require asks for rdma.`,
+The exit status is 1 if a check fails, or if none of the allowed transports works.
+Otherwise a host without an RDMA device gets only warnings, unless --require
+asks for rdma.`,
 		Example:           "  rdmanet doctor\n  rdmanet doctor --require rdma --json",
 		Args:              operands(),
 		ValidArgsFunction: cobra.NoFileCompletions,

@@ -90,6 +90,15 @@ func TestDoctorWithoutADevice(t *testing.T) {
 	assert.Equal(t, exitOK, code)
 }
 
+func TestDoctorFailsIfNoAllowedTransportWorks(t *testing.T) {
+	skipWithDevice(t)
+	leak.Check(t)
+	r := reportOf(t, startDoctor(t, "RDMANET_TRANSPORTS=rdma"), exitFailed)
+	assert.Empty(t, r.Transports)
+	assert.Equal(t, "rdma", finding(t, r, doctor.Connection, doctor.Fail).Subject)
+	reportOf(t, startDoctor(t, "RDMANET_TRANSPORTS=rdma,tcp"), exitOK)
+}
+
 func TestDoctorGoesOnAfterABadVariable(t *testing.T) {
 	leak.Check(t)
 	r := reportOf(t, startDoctor(t, "RDMANET_SPIN=fast", "RDMANET_DEVICE=x", "RDMANET_TRANSPORTS=shm"), exitFailed)

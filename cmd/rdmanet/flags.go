@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -77,7 +76,7 @@ func (r requirement) String() string {
 }
 
 func (r *requirement) Set(list string) error {
-	for name := range strings.FieldsFuncSeq(list, func(c rune) bool { return c == ',' || unicode.IsSpace(c) }) {
+	for _, name := range settings.Fields(list) {
 		var t rdmanet.Transport
 		if t.UnmarshalText([]byte(name)) != nil {
 			return fmt.Errorf("%q is not a transport; want a comma list of shm, rdma and tcp", name)

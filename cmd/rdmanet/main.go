@@ -9,11 +9,13 @@ import (
 	"io"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/go-rdma/rdma/cmd/rdmanet/internal/doctor"
+	"github.com/go-rdma/rdma/internal/process"
 )
 
 // exitCode is the status of the process. Scripts depend on the values.
@@ -34,6 +36,7 @@ func run(args []string, stdout, stderr io.Writer) exitCode {
 	root := newRoot(stdout, stderr)
 	root.SetArgs(append([]string{}, args...)) // for nil, cobra reads os.Args
 	cmd, err := root.ExecuteC()
+	process.FlushLog(time.Second)
 	if err == nil {
 		return exitOK
 	}
@@ -75,7 +78,22 @@ The exit status is 0 for success, 1 for failure and 2 for bad input.`,
 			cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 		}
 	}
+	root.InitDefaultHelpCmd()
+	help, _, _ := root.Find([]string{"help"}) // it has just been added
+	help.Args = helpTopic
 	return root
+}
+
+// helpTopic requires the name of a command, or nothing.
+func helpTopic(help *cobra.Command, args []string) error {
+	cmd, rest, err := help.Root().Find(args)
+	switch {
+	case err != nil:
+		return err
+	case cmd.HasSubCommands():
+		return noSuchCommand(cmd, rest)
+	}
+	return operands()(cmd, rest)
 }
 
 func noSuchCommand(cmd *cobra.Command, args []string) error {

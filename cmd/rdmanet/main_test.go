@@ -30,6 +30,8 @@ func TestHelpVersionAndCompletion(t *testing.T) {
 	for args, want := range map[string]string{
 		"":                              "forward",
 		"--help":                        "doctor",
+		"help":                          "doctor",
+		"help completion zsh":           "zsh",
 		"help probe":                    "--require",
 		"FORWARD -h":                    "--drain-timeout",
 		"--version":                     " go1.",
@@ -44,24 +46,28 @@ func TestHelpVersionAndCompletion(t *testing.T) {
 
 func TestBadInputNamesTheCauseAndWhatIsAccepted(t *testing.T) {
 	for args, want := range map[string]string{
-		"docter":                                    "did you mean doctor?",
-		"xyzzy":                                     "doctor, forward, probe",
-		"completion csh1234":                        "bash, fish",
-		"doctor --jsno":                             "--jsno; want one of --help, --json, --require",
-		"doctor now":                                `unexpected argument "now"`,
-		"doctor --require roce":                     "shm, rdma and tcp",
-		"probe":                                     "missing HOST:PORT",
-		"probe localhost":                           "has no port; want HOST:PORT",
-		"probe ::1:80":                              "[fd00::7]:8080",
-		"probe localhost:65536":                     "up to 65535",
-		"probe localhost:0":                         "from 1 to 65535",
-		"probe 127.0.0.256:80":                      "nor an IP address",
-		"probe http://localhost:80":                 "rdmanet:// and tcp://",
-		"probe --timeout 5 localhost:80":            "with its unit",
-		"probe --timeout 0 localhost:80":            "above zero",
-		"probe --\x1b[2J":                           `--\x1b[2J`,
-		"forward 127.0.0.1:0":                       "missing TARGET",
-		"forward 127.0.0.1:0 127.0.0.1:1":           "put rdmanet://",
+		"docter":                          "did you mean doctor?",
+		"help foo":                        `unknown command "foo"`,
+		"help docter":                     "did you mean doctor?",
+		"help probe foo":                  `unexpected argument "foo"`,
+		"help completion csh1234":         "bash, fish",
+		"xyzzy":                           "doctor, forward, probe",
+		"completion csh1234":              "bash, fish",
+		"doctor --jsno":                   "--jsno; want one of --help, --json, --require",
+		"doctor now":                      `unexpected argument "now"`,
+		"doctor --require roce":           "shm, rdma and tcp",
+		"probe":                           "missing HOST:PORT",
+		"probe localhost":                 "has no port; want HOST:PORT",
+		"probe ::1:80":                    "[fd00::7]:8080",
+		"probe localhost:65536":           "up to 65535",
+		"probe localhost:0":               "from 1 to 65535",
+		"probe 127.0.0.256:80":            "nor an IP address",
+		"probe http://localhost:80":       "rdmanet:// and tcp://",
+		"probe --timeout 5 localhost:80":  "with its unit",
+		"probe --timeout 0 localhost:80":  "above zero",
+		"probe --\x1b[2J":                 `--\x1b[2J`,
+		"forward 127.0.0.1:0":             "missing TARGET",
+		"forward 127.0.0.1:0 127.0.0.1:1": "put rdmanet://",
 		"forward --drain-timeout -1s :0 rdmanet://": "with its unit",
 	} {
 		code, stdout, stderr := invoke(strings.Fields(args)...)
@@ -95,4 +101,10 @@ func TestOrdinarySpellingsOfAnAddress(t *testing.T) {
 
 func TestTextStaysText(t *testing.T) {
 	assert.Equal(t, `a\x1b[2J\r\n\u202e'µ"`, printable("a\x1b[2J\r\n\u202e'µ\""))
+}
+
+func TestRequirementTakesQuotedItems(t *testing.T) {
+	var r requirement
+	require.NoError(t, r.Set(`"shm", 'RDMA'`))
+	assert.Equal(t, "shm or rdma", r.String())
 }

@@ -25,6 +25,8 @@ func (f *facts) checkConnections(r *Report) {
 
 func (f *facts) gravityOf(t trial) Status {
 	switch {
+	case t.why.Code != reason.Disabled && !slices.ContainsFunc(f.trials, func(other trial) bool { return other.why == nil }):
+		return Fail // it is allowed, and no other makes up for it
 	case t.transport == rdmanet.RDMA:
 		return f.gravity()
 	case t.why.Code == reason.Disabled || t.why.Code == reason.Unsupported:

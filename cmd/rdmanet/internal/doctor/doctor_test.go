@@ -83,6 +83,7 @@ func TestEachFaultIsFoundWithItsFix(t *testing.T) {
 	denied := func(errno syscall.Errno) func(*host) {
 		return func(h *host) { h.refuse(reason.Permission); h.open = func(string) error { return errno } }
 	}
+	wrongDevice := func(h *host) { h.refuse(reason.NotAllowed); h.settings.Devices = []string{"mlx5_9"} }
 	for name, c := range map[string]struct {
 		spoil  func(*host)
 		check  Check
@@ -124,8 +125,12 @@ func TestEachFaultIsFoundWithItsFix(t *testing.T) {
 		"small MTU":     {func(h *host) { h.bindings[0].mtu = 1024 }, MTU, Warn, "dev ens1 mtu 4200"},
 		"software":      {func(h *host) { h.write(card+"parent", "ens1") }, Device, Warn, "RDMANET_TRANSPORTS=shm,tcp"},
 		"iWARP beside":  {func(h *host) { h.write(classDir+"/cxgb4_0/node_type", "4: RNIC") }, Device, Warn, "RDMANET_DEVICES=mlx5_0"},
-		"wrong device":  {func(h *host) { h.refuse(reason.NotAllowed); h.settings.Devices = []string{"mlx5_9"} }, Device, Warn, "unset RDMANET_DEVICES"},
-		"spare port":    {func(h *host) { h.write(card+"ports/2/state", "1: DOWN") }, Port, Warn, "ibstat mlx5_0 2"},
+		"wrong device": {func(h *host) {
+			wrongDevice(h)
+			h.trials = slices.Insert(h.trials, 0, trial{transport: rdmanet.TCP})
+		}, Device, Warn, "unset RDMANET_DEVICES"},
+		"nothing else works": {wrongDevice, Device, Fail, "unset RDMANET_DEVICES"},
+		"spare port":         {func(h *host) { h.write(card+"ports/2/state", "1: DOWN") }, Port, Warn, "ibstat mlx5_0 2"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			h := newHost()
@@ -137,7 +142,7 @@ func TestEachFaultIsFoundWithItsFix(t *testing.T) {
 			found := r.Findings[first]
 			assert.Equal(t, c.check, found.Check)
 			assert.Contains(t, found.Fix, c.fix)
-			if h.trials[0].why != nil {
+			if h.trials[len(h.trials)-1].why != nil {
 				assert.Equal(t, found.Fix, r.Findings[len(r.Findings)-1].Fix, "the connection has the fix of its cause")
 			}
 		})
@@ -163,4 +168,11 @@ func TestVariables(t *testing.T) {
 		assert.Contains(t, got.Detail, want.Detail, entry)
 		assert.True(t, strings.HasPrefix(got.Fix, want.Fix), "%s: %s", entry, got.Fix)
 	}
+}
+
+func TestCapacityCountsQueuesAndShrinkingRings(t *testing.T) {
+	const page = 4 * settings.KiB
+	assert.Equal(t, 67, capacity(8*settings.MiB, 0, page))
+	assert.Equal(t, 3, capacity(8*settings.MiB, settings.MiB, page))
+	assert.Zero(t, capacity(96*settings.KiB, 0, page))
 }

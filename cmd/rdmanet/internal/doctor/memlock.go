@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"fmt"
+	"os"
 	"slices"
 
 	"github.com/go-rdma/rdma/internal/reason"
@@ -9,8 +10,6 @@ import (
 )
 
 const (
-	// leastPinned is about what a connection pins with the smallest default rings.
-	leastPinned = 96 * settings.KiB
 	// amplePinned gives some hundreds of connections room.
 	amplePinned = 64 * settings.MiB
 
@@ -25,14 +24,15 @@ func (f *facts) checkMemlock(r *Report) {
 	}
 	finding := Finding{Check: Memlock, Status: OK, Detail: fmt.Sprintf("RDMA may pin %v%s", budget, source)}
 	refused := slices.ContainsFunc(f.trials, func(t trial) bool { return t.why != nil && t.why.Code == reason.Memlock })
+	room := capacity(min(budget, amplePinned), f.settings.RingSize, settings.Size(os.Getpagesize()))
 	switch {
 	case !f.wantsRDMA():
-	case refused || budget < leastPinned:
+	case refused || budget < amplePinned && room == 0:
 		finding.Status, finding.Code, finding.Fix = f.gravity(), reason.Memlock, fix
 		finding.Detail += ", which is too little"
 	case budget < amplePinned:
 		finding.Status, finding.Code, finding.Fix = Warn, reason.Memlock, fix
-		finding.Detail += fmt.Sprintf(": at most %d connections, on small rings; the rest get TCP", budget/leastPinned)
+		finding.Detail += fmt.Sprintf(": room for %d connections; the rest get TCP", room)
 	}
 	r.add(finding)
 }

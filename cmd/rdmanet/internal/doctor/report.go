@@ -36,7 +36,7 @@ type Status string
 const (
 	OK   Status = "ok"
 	Warn Status = "warn" // something is absent, switched off or slower than it could be
-	Fail Status = "fail" // something that the host has does not work
+	Fail Status = "fail" // something that the host has does not work, or no allowed transport does
 )
 
 // Check names what a finding is about.
