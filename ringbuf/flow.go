@@ -83,6 +83,16 @@ func NewFlow(l Limits) (*Flow, error) {
 	return &Flow{limits: l, slots: l.PeerReceives - 1}, nil
 }
 
+// CedeSends gives n places in the send queue to another user of it, and reports
+// whether there were that many to spare.
+func (f *Flow) CedeSends(n int) bool {
+	if f.limits.Sends-n <= f.InFlight() {
+		return false
+	}
+	f.limits.Sends -= n
+	return true
+}
+
 // Publish records that the mirror is filled up to m.
 func (f *Flow) Publish(m Mark) { f.published = m }
 

@@ -52,7 +52,8 @@ type link struct {
 	batch    []Send
 	waiting  bool // qp knows that the flow is backlogged
 	dog      watchdog
-	err      error // once set, nothing more is posted
+	oneSided *OneSided // may be nil
+	err      error     // once set, nothing more is posted
 	failed   func(error, time.Duration)
 }
 
@@ -110,7 +111,7 @@ func (l *link) pump() {
 		return
 	}
 	l.setWaiting(l.flow.Backlogged())
-	if l.flow.InFlight() > 0 {
+	if l.flow.InFlight() > 0 || l.oneSided != nil && l.oneSided.inFlight > 0 {
 		l.startWatchdog()
 	}
 }
@@ -160,6 +161,13 @@ func (l *link) setWaiting(on bool) {
 
 // Complete implements Handler.
 func (l *link) Complete(batch []Completion) {
+	if o, n := l.completeAll(batch); n > 0 {
+		o.handler.Completed(n)
+	}
+}
+
+// completeAll returns how many of the completions are of one-sided requests.
+func (l *link) completeAll(batch []Completion) (o *OneSided, n int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if p := l.dog.path; p != nil {
@@ -169,7 +177,11 @@ func (l *link) Complete(batch []Completion) {
 		if errors.Is(l.err, ringbuf.ErrProtocol) {
 			break // positions after a bad one mean nothing
 		}
-		if err := l.complete(c); err != nil {
+		if c.Event == Sent && c.ID == oneSidedID {
+			n++
+			l.oneSided.inFlight--
+			l.dog.progress++
+		} else if err := l.complete(c); err != nil {
 			l.failLocked(err, 0)
 			l.err = err
 		}
@@ -180,6 +192,7 @@ func (l *link) Complete(batch []Completion) {
 		l.pump()
 	}
 	signal(l.changed)
+	return l.oneSided, n
 }
 
 func (l *link) complete(c Completion) error {
@@ -295,9 +308,13 @@ func (l *link) Stop() {
 		l.mu.Lock()
 		l.failed = nil
 		l.failLocked(errStopped, 0)
+		o := l.oneSided
 		l.mu.Unlock()
 		l.qp.Destroy()
 		l.budget.Return(l.pinned)
+		if o != nil {
+			o.stopped()
+		}
 	})
 }
 

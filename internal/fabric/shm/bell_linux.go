@@ -40,6 +40,7 @@ type bell struct {
 	sleepers  [2]sleeper
 	waits     atomic.Uint32 // since the last drain; the peer rings once a wait at most
 	closed    atomic.Bool
+	files     atomic.Pointer[Files]
 	scratch   [4 * drainEvery]byte
 }
 
@@ -82,8 +83,13 @@ func (b *bell) sendByte(fd uintptr) {
 }
 
 func (b *bell) drain(fd uintptr) {
-	if b.waits.Load() >= drainEvery {
-		b.waits.Store(0)
+	if b.waits.Load() < drainEvery {
+		return
+	}
+	b.waits.Store(0)
+	if f := b.files.Load(); f != nil {
+		f.receive(int(fd))
+	} else {
 		_, _ = unix.Read(int(fd), b.scratch[:])
 	}
 }

@@ -3,6 +3,7 @@ package shm
 import (
 	"errors"
 	"os"
+	"strconv"
 	"sync/atomic"
 	"unsafe"
 
@@ -43,7 +44,7 @@ func partOf(mem []byte, size ringbuf.Size, r role) (*board, []byte) {
 
 // createMemory returns a file of zeros whose size nobody can change: touching a
 // mapping past the end of its file would kill the process.
-func createMemory(size ringbuf.Size) (int, error) {
+func createMemory(size int) (int, error) {
 	const flags = unix.MFD_CLOEXEC | unix.MFD_ALLOW_SEALING
 	fd, err := unix.MemfdCreate("rdmanet", flags|unix.MFD_NOEXEC_SEAL)
 	if errors.Is(err, unix.EINVAL) { // before Linux 6.3
@@ -52,7 +53,7 @@ func createMemory(size ringbuf.Size) (int, error) {
 	if err != nil {
 		return noFile, os.NewSyscallError("memfd_create", err)
 	}
-	if err = unix.Ftruncate(fd, int64(memoryBytes(size))); err == nil {
+	if err = unix.Ftruncate(fd, int64(size)); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}
 	if err != nil {
@@ -64,19 +65,57 @@ func createMemory(size ringbuf.Size) (int, error) {
 
 // checkMemory makes sure that the peer cannot make an access to the file fault.
 // A file of huge pages could, however it is sealed.
-func checkMemory(fd int, size ringbuf.Size) error {
+func checkMemory(fd, size int) error {
 	var stat unix.Stat_t
 	var fs unix.Statfs_t
 	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
 	if err != nil || seals&unix.F_SEAL_SHRINK == 0 ||
-		unix.Fstat(fd, &stat) != nil || stat.Size != int64(memoryBytes(size)) ||
+		unix.Fstat(fd, &stat) != nil || stat.Size != int64(size) ||
 		unix.Fstatfs(fd, &fs) != nil || fs.Type != unix.TMPFS_MAGIC {
-		return errors.New("the server's memory is not a sealed memfd of the agreed size")
+		return errors.New("the peer's memory is not a sealed memfd of the agreed size")
 	}
 	return nil
 }
 
-func mapMemory(fd int, size ringbuf.Size) ([]byte, error) {
-	mem, err := unix.Mmap(fd, 0, memoryBytes(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+func mapMemory(fd, size int, writable bool) ([]byte, error) {
+	protection := unix.PROT_READ
+	if writable {
+		protection |= unix.PROT_WRITE
+	}
+	mem, err := unix.Mmap(fd, 0, size, protection, unix.MAP_SHARED)
 	return mem, os.NewSyscallError("mmap", err)
+}
+
+// Memory is zeroed memory outside the Go heap, which Files can share.
+type Memory struct {
+	Bytes []byte
+	fd    int
+}
+
+// NewMemory returns size bytes that start on a page.
+func NewMemory(size int) (*Memory, error) {
+	fd, err := createMemory(size)
+	if err != nil {
+		return nil, err
+	}
+	// Another user who is given the file to read must not reopen it to write.
+	_ = unix.Fchmod(fd, 0o400)
+	mem, err := mapMemory(fd, size, true)
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, err
+	}
+	_ = unix.Madvise(mem, unix.MADV_DONTFORK)
+	return &Memory{Bytes: mem, fd: fd}, nil
+}
+
+func (m *Memory) reopenReadOnly() (int, error) {
+	fd, err := unix.Open("/proc/self/fd/"+strconv.Itoa(m.fd), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	return fd, os.NewSyscallError("open", err)
+}
+
+// Free unmaps the memory. Peers keep their own mappings.
+func (m *Memory) Free() {
+	_ = unix.Munmap(m.Bytes)
+	_ = unix.Close(m.fd)
 }

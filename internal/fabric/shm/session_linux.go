@@ -135,13 +135,9 @@ func (s *session) receiveSome(fd int) error {
 		return fmt.Errorf("the peer left the door: %w", io.ErrUnexpectedEOF)
 	}
 	s.received += n
-	messages, _ := unix.ParseSocketControlMessage(control[:controlLen])
-	for _, message := range messages {
-		fds, _ := unix.ParseUnixRights(&message)
-		for _, fd := range fds {
-			s.closeMemfd()
-			s.memfd = fd
-		}
+	for _, fd := range descriptorsIn(control[:controlLen]) {
+		s.closeMemfd()
+		s.memfd = fd
 	}
 	return nil
 }
@@ -188,10 +184,10 @@ func (s *session) Reserve(size ringbuf.Size) (err error) {
 	if s.role == dialer {
 		return nil
 	}
-	if s.memfd, err = createMemory(size); err != nil {
+	if s.memfd, err = createMemory(memoryBytes(size)); err != nil {
 		return err
 	}
-	s.mem, err = mapMemory(s.memfd, size)
+	s.mem, err = mapMemory(s.memfd, memoryBytes(size), true)
 	return err
 }
 
@@ -203,10 +199,10 @@ func (s *session) Attach() (err error) {
 	if s.memfd == noFile {
 		return errors.New("no memory came with the grant; this process may be out of descriptors")
 	}
-	if err := checkMemory(s.memfd, s.size); err != nil {
+	if err := checkMemory(s.memfd, memoryBytes(s.size)); err != nil {
 		return err
 	}
-	s.mem, err = mapMemory(s.memfd, s.size)
+	s.mem, err = mapMemory(s.memfd, memoryBytes(s.size), true)
 	return err
 }
 

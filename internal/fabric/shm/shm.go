@@ -9,3 +9,6 @@ type Fabric struct{}
 
 // Transport implements [fabric.Fabric].
 func (Fabric) Transport() transport.Kind { return transport.SharedMemory }
+
+// FileID names shared memory between the two ends of a link.
+type FileID uint64

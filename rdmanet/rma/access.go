@@ -1,0 +1,160 @@
+package rma
+
+import (
+	"cmp"
+
+	"github.com/go-rdma/rdma/internal/fabric"
+)
+
+// Put starts to copy src to the peer's memory. It is done when the bytes are there.
+func (e *Endpoint) Put(dst Addr, src []byte, r *Request) error {
+	return e.access(framePut, dst, src, wordOp{}, r)
+}
+
+// Get starts to copy the peer's memory to dst.
+func (e *Endpoint) Get(dst []byte, src Addr, r *Request) error {
+	return e.access(frameGet, src, dst, wordOp{}, r)
+}
+
+func (k frameKind) needs() Rights {
+	switch k {
+	case framePut:
+		return Write
+	case frameGet:
+		return Read
+	default:
+		return Modify
+	}
+}
+
+func (e *Endpoint) access(kind frameKind, at Addr, data []byte, word wordOp, r *Request) error {
+	if err := r.usable(); err != nil {
+		return err
+	}
+	n := len(data) + int(word.width)
+	e.mapping.RLock()
+	w, err := e.find(at, kind.needs(), n)
+	if err == nil && (w.memory != nil || n == 0) {
+		var old uint64
+		switch {
+		case n == 0:
+		case kind == framePut:
+			fabric.Copy(w.memory[at.Offset:], data)
+		case kind == frameGet:
+			fabric.Copy(data, w.memory[at.Offset:])
+		default:
+			old = word.run(w.memory[at.Offset:])
+		}
+		e.mapping.RUnlock()
+		e.doneAtOnce(r, old)
+		return nil
+	}
+	e.mapping.RUnlock()
+	if err != nil {
+		return err
+	}
+
+	local := e.device.pin(w, data)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if w.revoked || e.err != nil {
+		return cmp.Or(e.err, ErrRevoked)
+	}
+	r = e.begin(r, data)
+	r.access, r.offset, r.word, r.left, r.local = kind, at.Offset, word, n, local
+	e.track(r)
+	e.start(r, w)
+	return nil
+}
+
+// start sends an access on its way, by card or through the peer's agent.
+func (e *Endpoint) start(r *Request, w *window) {
+	r.window = w
+	w.inUse++
+	if d := e.device; w.remote != nil && !d.stopped && (r.access != frameAtomic || w.rights&OffloadAtomics != 0) {
+		d.waiting.push(r)
+		d.pump()
+	} else {
+		e.remote.waiting.push(piece{request: r, length: r.left})
+		e.askAgent()
+	}
+}
+
+// piece is a part of an access.
+type piece struct {
+	request        *Request
+	offset, length int // within the access
+}
+
+func (p piece) data() []byte { return p.request.data[p.offset:][:p.length] }
+
+// finish records that a piece is done, and ends the access with its last one.
+func (e *Endpoint) finish(p piece, err error) {
+	r := p.request
+	r.err = cmp.Or(r.err, err)
+	if r.left -= p.length; r.left > 0 {
+		return
+	}
+	e.leave(r.window)
+	if r.receive != nil {
+		e.fetched(r.receive, r.err)
+	}
+	e.complete(r, r.err)
+}
+
+// remote holds the accesses that go through the peer's agent.
+type remote struct {
+	waiting    queue[piece] // of any length
+	unanswered queue[piece]
+}
+
+func (e *Endpoint) askAgent() {
+	for q := &e.remote; q.waiting.len() > 0 && q.unanswered.len() < maxUnanswered; {
+		rest := &q.waiting.all()[0]
+		p, r := *rest, rest.request
+		p.length = min(p.length, maxPiece)
+		if rest.offset, rest.length = rest.offset+p.length, rest.length-p.length; rest.length == 0 {
+			q.waiting.pop()
+		}
+		f := frame{header: header{kind: r.access, id: uint64(r.window.id), a: uint64(r.offset) + uint64(p.offset)}}
+		switch r.access {
+		case framePut:
+			f.payload = p.data()
+		case frameGet:
+			f.b = uint64(p.length)
+		default:
+			f.detail, f.width, f.b, f.c = uint8(r.word.op), r.word.width, r.word.operand, r.word.compare
+		}
+		q.unanswered.push(p)
+		e.output.send(f)
+	}
+}
+
+// replyTarget returns where the payload of a reply goes.
+func (e *Endpoint) replyTarget(h *header) (target []byte, err error) {
+	if e.remote.unanswered.len() == 0 || int(h.detail) >= len(statuses) {
+		return nil, violation("a reply answers nothing, or has an unknown status")
+	}
+	if p := e.remote.unanswered.all()[0]; p.request.access == frameGet && h.detail == 0 {
+		target = p.data()
+	}
+	if len(target) != int(h.length) {
+		return nil, violation("a reply has the wrong length")
+	}
+	return target, nil
+}
+
+func (e *Endpoint) onReply(h *header) {
+	p := e.remote.unanswered.pop()
+	p.request.old = h.a
+	e.finish(p, statuses[h.detail])
+	e.askAgent()
+}
+
+func (e *Endpoint) abandonAccesses() {
+	for _, q := range [...]*queue[piece]{&e.remote.unanswered, &e.remote.waiting} {
+		for q.len() > 0 {
+			e.finish(q.pop(), e.err)
+		}
+	}
+}

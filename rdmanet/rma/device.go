@@ -1,0 +1,225 @@
+package rma
+
+import (
+	"cmp"
+	"encoding/binary"
+	"sync"
+
+	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/fabric/rc"
+)
+
+const (
+	// stageSize is the longest piece of a buffer that the card cannot reach. Each
+	// request in flight has that much registered memory to pass it through.
+	stageSize = 8 << 10
+	// maxCardPiece keeps completions coming, by which a broken path is noticed.
+	maxCardPiece = 256 << 10
+)
+
+// device makes accesses with an RDMA card, on the connection's own queue pair.
+type device struct {
+	endpoint *Endpoint
+	link     *rc.OneSided
+	name     string
+	stage    []byte
+	stageKey rc.LocalKey
+
+	pinning sync.Mutex
+	pinned  map[*Region]*rc.Keys // local buffers; nil for one that cannot be pinned
+
+	// Under the endpoint's lock.
+	waiting  queue[*Request]
+	inFlight queue[piece]
+	posted   uint // pieces so far; each has the next part of stage
+	sends    []rc.Send
+	stopped  bool
+}
+
+// newDevice returns nil if the endpoint has no card, or no pinned memory for one.
+func newDevice(e *Endpoint) *device {
+	link := e.tap.Link()
+	d := &device{endpoint: e, name: link.Traits().Device, pinned: map[*Region]*rc.Keys{}}
+	if d.link = rc.OneSidedOf(link, d); d.link == nil {
+		return nil
+	}
+	var err error
+	if d.stage, err = fabric.MapPages(rc.OneSidedSlots * stageSize); err != nil {
+		return nil
+	}
+	keys, err := d.link.Register(d.stage, rc.LocalAccess)
+	if err != nil {
+		fabric.UnmapPages(d.stage)
+		return nil
+	}
+	d.stageKey = keys.Local
+	return d
+}
+
+func (d *device) close() {
+	d.endpoint.tap.Link().Stop()
+	fabric.UnmapPages(d.stage)
+	d.pinning.Lock()
+	defer d.pinning.Unlock()
+	for r := range d.pinned {
+		r.mu.Lock()
+		delete(r.pinnedBy, d)
+		r.mu.Unlock()
+	}
+	d.pinned = nil
+}
+
+func (d *device) offloads(rights Rights) bool {
+	return rights&Modify != 0 && rights&OffloadAtomics != 0 && d.link.Limits().Atomics
+}
+
+// expose returns nil if the peer's card is not to reach the region, or cannot.
+func (d *device) expose(r *Region, rights Rights) *rc.Keys {
+	var access rc.Access
+	if rights&Read != 0 {
+		access |= rc.RemoteRead
+	}
+	if rights&Write != 0 {
+		access |= rc.RemoteWrite
+	}
+	if d.offloads(rights) {
+		access |= rc.RemoteAtomic
+	}
+	if access == rc.LocalAccess {
+		return nil
+	}
+	return d.register(r, access)
+}
+
+func (d *device) register(r *Region, access rc.Access) *rc.Keys {
+	keys, err := d.link.Register(r.memory.Bytes, access)
+	if err != nil {
+		return nil
+	}
+	return &keys
+}
+
+// pin returns the keys of a local buffer that the card can use as it is: a large
+// one in a region. The region stays registered until it or the endpoint is closed.
+func (d *device) pin(w *window, data []byte) *rc.Keys {
+	if w.remote == nil || len(data) <= stageSize {
+		return nil
+	}
+	r, _ := regions.find(data)
+	if r == nil {
+		return nil
+	}
+	d.pinning.Lock()
+	defer d.pinning.Unlock()
+	keys, tried := d.pinned[r]
+	if !tried && d.pinned != nil {
+		r.mu.Lock()
+		r.pinnedBy[d] = struct{}{}
+		r.mu.Unlock()
+		keys = d.register(r, rc.LocalAccess)
+		d.pinned[r] = keys
+	}
+	return keys
+}
+
+func (d *device) unpin(r *Region) {
+	d.pinning.Lock()
+	defer d.pinning.Unlock()
+	if keys := d.pinned[r]; keys != nil {
+		d.link.Deregister(*keys)
+	}
+	delete(d.pinned, r)
+}
+
+func (d *device) stageOf(number uint) []byte {
+	return d.stage[number%rc.OneSidedSlots*stageSize:][:stageSize]
+}
+
+// pump posts as many pieces as there is room for.
+func (d *device) pump() {
+	d.sends = d.sends[:0]
+	for d.waiting.len() > 0 && d.inFlight.len() < rc.OneSidedSlots {
+		r := d.waiting.all()[0]
+		p, send := d.nextPiece(r, d.stageOf(d.posted))
+		if r.started == len(r.data) {
+			d.waiting.pop()
+		}
+		d.posted++
+		d.inFlight.push(p)
+		d.sends = append(d.sends, send)
+	}
+	if len(d.sends) > 0 {
+		d.link.Post(d.sends)
+	}
+}
+
+func (d *device) nextPiece(r *Request, stage []byte) (piece, rc.Send) {
+	remote := r.window.remote
+	p := piece{request: r, offset: r.started}
+	send := rc.Send{Key: d.stageKey, RemoteKey: remote.Remote, Remote: remote.Addr + rc.RemoteAddr(r.offset) + rc.RemoteAddr(r.started)}
+	if r.access == frameAtomic {
+		p.length, send.Data = r.left, stage[:wordSize]
+		send.Remote &^= wordSize - 1
+		send.Op, send.Operand, send.Compare = r.word.onCard(r.offset, r.old)
+		return p, send
+	}
+	if r.local != nil {
+		p.length = min(len(r.data)-r.started, maxCardPiece)
+		send.Data, send.Key = p.data(), r.local.Local
+	} else {
+		p.length = min(len(r.data)-r.started, stageSize)
+		send.Data = stage[:p.length]
+	}
+	r.started += p.length
+	if send.Op = rc.OpRead; r.access == framePut {
+		send.Op, send.Inline = rc.OpWrite, p.length <= d.link.Limits().Inline
+		if r.local == nil {
+			copy(send.Data, p.data())
+		}
+	}
+	return p, send
+}
+
+// Completed implements rc.OneSidedHandler.
+func (d *device) Completed(n int) {
+	e := d.endpoint
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for range n {
+		stage := d.stageOf(d.posted - uint(d.inFlight.len()))
+		p := d.inFlight.pop()
+		switch r := p.request; {
+		case r.access == frameAtomic:
+			var done bool
+			if r.old, done = r.word.afterCard(r.offset, r.old, binary.NativeEndian.Uint64(stage)); !done {
+				d.waiting.push(r)
+				continue
+			}
+		case r.access == frameGet && r.local == nil:
+			copy(p.data(), stage)
+		}
+		e.finish(p, nil)
+	}
+	d.pump()
+}
+
+// Stopped implements rc.OneSidedHandler. The peer's agent takes over, except that
+// an atomic that may have been made is never made again.
+func (d *device) Stopped() {
+	e := d.endpoint
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	d.stopped = true
+	for d.inFlight.len() > 0 {
+		if p := d.inFlight.pop(); p.request.access == frameAtomic {
+			e.finish(p, cmp.Or(e.err, ErrUncertain))
+		} else {
+			e.remote.waiting.push(p)
+		}
+	}
+	for d.waiting.len() > 0 {
+		r := d.waiting.pop()
+		e.remote.waiting.push(piece{request: r, offset: r.started, length: len(r.data) - r.started + int(r.word.width)})
+	}
+	e.askAgent()
+}

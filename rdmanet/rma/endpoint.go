@@ -1,0 +1,211 @@
+package rma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/go-rdma/rdma/conn"
+	"github.com/go-rdma/rdma/internal/fabric/shm"
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/spin"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+// Config holds the options of an endpoint. A nil *Config means the defaults.
+type Config struct {
+	// Connection configures the connection that Dial or Listen makes.
+	Connection rdmanet.Config
+	// Handlers take the peer's active messages.
+	Handlers map[HandlerID]Handler
+}
+
+// Endpoint is one end of a connection. Its methods are safe for concurrent use.
+type Endpoint struct {
+	conn     net.Conn
+	tap      *conn.Tap  // nil on TCP
+	files    *shm.Files // on shared memory
+	device   *device    // on RDMA
+	tryRead  func([]byte) (int, error)
+	self     endpointID
+	peer     hello
+	handlers map[HandlerID]Handler
+
+	input     input
+	progress  progress
+	callbacks serial[*Request]
+	active    serial[activeMessage]
+	ended     chan struct{}
+
+	// mapping guards windows, and is held while their memory is used. Changing
+	// them takes mu first.
+	mapping sync.RWMutex
+	windows map[exposureID]*window // nil once the endpoint has ended
+
+	mu           sync.Mutex
+	err          error // why the endpoint has ended or is ending
+	output       output
+	exposures    map[exposureID]*exposure
+	lastExposure exposureID
+	remote       remote
+	flushes      flushes
+	lanes        [laneCount]lane
+	inbox        inbox
+	offers       offers
+}
+
+// Dial connects to a [Listener] at a TCP address, on the best transport there is.
+// The endpoint outlives the context.
+func Dial(ctx context.Context, address string, config *Config) (*Endpoint, error) {
+	var d rdmanet.Dialer
+	if config != nil {
+		d.Config = config.Connection
+	}
+	c, err := d.DialContext(ctx, "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	return NewEndpoint(ctx, c, config)
+}
+
+// helloPatience bounds the wait for a peer that is no endpoint and says nothing.
+const helloPatience = 30 * time.Second
+
+// NewEndpoint takes over a connection whose other end does the same, and closes
+// it if that fails. One that comes straight from package rdmanet gives direct
+// access. Any other, such as TLS, works as TCP does.
+func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, error) {
+	e := &Endpoint{
+		conn: c, tap: conn.TapOf(c), self: endpointID(rand.Uint64() | 1), ended: make(chan struct{}),
+		windows: map[exposureID]*window{}, exposures: map[exposureID]*exposure{},
+	}
+	if config != nil {
+		e.handlers = maps.Clone(config.Handlers)
+	}
+	e.input.endpoint, e.progress.endpoint, e.output.endpoint = e, e, e
+	e.progress.rouse, e.output.run = make(chan struct{}, 1), e.output.drain
+	e.callbacks.init(func(r *Request) { r.OnDone(r) })
+	e.active.init(e.runHandler)
+	if e.tap != nil {
+		e.progress.waiter = spin.NewWaiter(e.tap.Spin())
+		e.tryRead = func(p []byte) (int, error) { return e.tap.TryRead(p), nil }
+		e.files, e.device = shm.FilesOf(e.tap.Link()), newDevice(e)
+	}
+	if err := e.greet(ctx); err != nil {
+		e.end(err)
+		return nil, fmt.Errorf("rma: greeting %v: %w", c.RemoteAddr(), err)
+	}
+	go func() { e.end(e.progress.serve()) }()
+	return e, nil
+}
+
+func (e *Endpoint) greet(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, helloPatience)
+	defer cancel()
+	stop := context.AfterFunc(ctx, func() { _ = e.conn.SetDeadline(sock.LongAgo) })
+	mine := hello{id: e.self}
+	for id, handler := range e.handlers {
+		if handler != nil {
+			mine.handlers[id/8] |= 1 << (id % 8)
+		}
+	}
+	written := make(chan error, 1)
+	go func() { _, err := e.conn.Write(mine.encode()); written <- err }() // the connection may have no buffer
+	var theirs [helloSize]byte
+	_, err := io.ReadFull(e.conn, theirs[:])
+	if err == nil {
+		e.peer, err = decodeHello(&theirs)
+	}
+	if err == nil {
+		err = <-written
+	}
+	if !stop() {
+		return ctx.Err()
+	}
+	return err
+}
+
+// Info describes the connection under the endpoint.
+func (e *Endpoint) Info() rdmanet.Info { return rdmanet.Inspect(e.conn) }
+
+// LocalAddr returns the connection's local address.
+func (e *Endpoint) LocalAddr() net.Addr { return e.conn.LocalAddr() }
+
+// RemoteAddr returns the connection's remote address.
+func (e *Endpoint) RemoteAddr() net.Addr { return e.conn.RemoteAddr() }
+
+// Done returns a channel that is closed when the endpoint has been closed or has
+// lost its peer, and all its requests are done.
+func (e *Endpoint) Done() <-chan struct{} { return e.ended }
+
+// Err returns nil while the endpoint works, and then [ErrClosed] or [ErrPeerLost].
+func (e *Endpoint) Err() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.err
+}
+
+// Close revokes the endpoint's keys, and fails the requests that are not done
+// with [ErrClosed]. Messages whose sends are done still arrive. When it returns,
+// no buffer is in use. A second Close does nothing.
+func (e *Endpoint) Close() error {
+	e.fail(ErrClosed)
+	<-e.ended
+	return nil
+}
+
+func lost(err error) error {
+	if err == io.EOF {
+		err = errors.New("it has closed the connection")
+	}
+	return fmt.Errorf("%w: %w", ErrPeerLost, err)
+}
+
+// fail starts the endpoint's end, which the agent sees through.
+func (e *Endpoint) fail(err error) {
+	if !errors.Is(err, ErrClosed) {
+		err = lost(err)
+	}
+	e.mu.Lock()
+	if e.err == nil {
+		e.err = err
+	}
+	e.mu.Unlock()
+	_ = e.conn.Close()
+	signal(e.progress.rouse)
+}
+
+// end fails every request, once the connection and the card have left their buffers.
+func (e *Endpoint) end(cause error) {
+	e.fail(cause)
+	e.output.writer.Wait()
+	if e.device != nil {
+		e.device.close()
+	}
+	e.progress.reading.Lock()
+	e.input.err = cause
+	e.input.dropBulk()
+	e.progress.reading.Unlock()
+
+	e.mu.Lock()
+	e.output.abandon(e.err)
+	e.abandonAccesses()
+	e.abandonMessages()
+	e.closeWindows()
+	exposures := e.exposures
+	e.exposures = nil
+	e.mu.Unlock()
+	for _, x := range exposures {
+		x.end()
+	}
+	if e.files != nil {
+		e.files.Close()
+	}
+	close(e.ended)
+}

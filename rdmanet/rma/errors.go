@@ -1,0 +1,24 @@
+package rma
+
+import "errors"
+
+// The errors of this package wrap one of these. Test for them with [errors.Is].
+var (
+	ErrOutOfRange = errors.New("rma: out of range")
+	ErrMisaligned = errors.New("rma: misaligned")
+	ErrForeignKey = errors.New("rma: the key was not made by this endpoint's peer for this endpoint")
+	ErrRevoked    = errors.New("rma: the key has been revoked")
+	ErrNoRight    = errors.New("rma: the key lacks the right")
+	// ErrOffloaded means that a card does the region's atomics, which would
+	// not be atomic against those of a processor. See [OffloadAtomics].
+	ErrOffloaded = errors.New("rma: the region's atomics are offloaded to a card that this peer does not reach; expose it without OffloadAtomics")
+	// ErrUncertain means that an offloaded atomic may or may not have taken effect.
+	ErrUncertain = errors.New("rma: the RDMA path failed during the atomic operation, which may have taken effect")
+	ErrPointers  = errors.New("rma: the type holds pointers")
+	ErrTruncated = errors.New("rma: the message is longer than the buffer")
+	ErrNoHandler = errors.New("rma: the peer has no such handler")
+	ErrInFlight  = errors.New("rma: the request is still in flight; wait for it or use another")
+	ErrCanceled  = errors.New("rma: the receive was canceled")
+	ErrClosed    = errors.New("rma: use of a closed endpoint, listener or region")
+	ErrPeerLost  = errors.New("rma: the peer is lost")
+)

@@ -1,0 +1,111 @@
+package rma
+
+import (
+	"encoding/binary"
+	"fmt"
+	"strings"
+)
+
+// Rights say what a peer may do with a region, and how.
+type Rights uint8
+
+// The rights, which are combined with |.
+const (
+	Read   Rights = 1 << iota // Get
+	Write                     // Put
+	Modify                    // the methods of [Atomic]
+
+	// OffloadAtomics, with Modify, has an RDMA card do the atomics if it can.
+	// Without it the owner's processor does those of RDMA peers, because a
+	// card's atomics are not atomic against a processor's. While a card has
+	// them, the owner must not use sync/atomic on the region, and giving Modify
+	// to a peer that cannot use the same card fails with [ErrOffloaded].
+	OffloadAtomics
+
+	// Guarded has the owner's processor check and make every access. It is
+	// slower, and enforces rights and revocation against a peer on shared
+	// memory that does not use this package.
+	Guarded
+
+	accessRights = Read | Write | Modify
+	knownRights  = accessRights | OffloadAtomics | Guarded
+)
+
+// String gives the names of the rights, joined by |.
+func (r Rights) String() string {
+	var names []string
+	for i, name := range []string{"Read", "Write", "Modify", "OffloadAtomics", "Guarded"} {
+		if r&(1<<i) != 0 {
+			names = append(names, name)
+		}
+	}
+	if r&^knownRights != 0 || r == 0 {
+		names = append(names, fmt.Sprintf("%#x", uint8(r&^knownRights)))
+	}
+	return strings.Join(names, "|")
+}
+
+type (
+	endpointID uint64 // random
+	exposureID uint64 // counts from 1 on each endpoint
+)
+
+// Key names a region that an endpoint has exposed. It works on that endpoint's
+// peer and nowhere else, so it is no secret. Keys can be compared.
+type Key struct {
+	owner endpointID
+	id    exposureID
+	size  int64
+}
+
+// KeySize is the length of a key as bytes.
+const KeySize = 25
+
+const keyVersion = 1
+
+// Size returns the length of the region.
+func (k Key) Size() int64 { return k.size }
+
+// At returns the address of the region's byte at offset.
+func (k Key) At(offset int64) Addr { return Addr{Key: k, Offset: offset} }
+
+// AppendBinary implements [encoding.BinaryAppender]. It never fails.
+func (k Key) AppendBinary(b []byte) ([]byte, error) {
+	b = append(b, keyVersion)
+	for _, word := range [...]uint64{uint64(k.owner), uint64(k.id), uint64(k.size)} {
+		b = binary.BigEndian.AppendUint64(b, word)
+	}
+	return b, nil
+}
+
+// MarshalBinary implements [encoding.BinaryMarshaler]. It never fails.
+func (k Key) MarshalBinary() ([]byte, error) { return k.AppendBinary(make([]byte, 0, KeySize)) }
+
+// UnmarshalBinary implements [encoding.BinaryUnmarshaler].
+func (k *Key) UnmarshalBinary(b []byte) error {
+	if len(b) != KeySize || b[0] != keyVersion {
+		return fmt.Errorf("%w: want the %d bytes of Key.MarshalBinary, and these %d are not", ErrForeignKey, KeySize, len(b))
+	}
+	word := func(i int) uint64 { return binary.BigEndian.Uint64(b[1+8*i:]) }
+	*k = Key{owner: endpointID(word(0)), id: exposureID(word(1)), size: int64(word(2))}
+	return nil
+}
+
+// Addr is a place in a peer's memory.
+type Addr struct {
+	Key    Key
+	Offset int64
+}
+
+// check returns why n bytes at offset of a region cannot be used with a right.
+func check(size int64, has, needs Rights, offset int64, n int) error {
+	switch {
+	case has&needs == 0:
+		return fmt.Errorf("%w %v: the region was exposed with %v", ErrNoRight, needs, has)
+	case offset < 0 || offset > size || int64(n) > size-offset:
+		return fmt.Errorf("%w: %d bytes at offset %d of a region of %d", ErrOutOfRange, n, offset, size)
+	case needs == Modify && offset%int64(n) != 0:
+		return fmt.Errorf("%w: a word of %d bytes needs an offset that is a multiple of that, not %d", ErrMisaligned, n, offset)
+	}
+	return nil
+}

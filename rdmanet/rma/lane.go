@@ -1,0 +1,90 @@
+package rma
+
+import (
+	"math/bits"
+	"sync"
+)
+
+// Tagged and active messages have a lane each, so that one kind cannot hold up
+// the other.
+type laneID uint8
+
+const (
+	taggedLane laneID = iota
+	activeLane
+	laneCount
+)
+
+// lane is the back-pressure on one kind of message, in both directions.
+type lane struct {
+	spent   int          // of the peer's room
+	waiting queue[frame] // for more of it
+
+	taken int // of this side's room, as far as the peer knows
+	freed int // of that
+}
+
+func costOf(payloadLength int) int { return payloadLength + messageCost }
+
+// sendIn sends a message, when the peer has room for it.
+func (e *Endpoint) sendIn(id laneID, f frame) {
+	l := &e.lanes[id]
+	if cost := costOf(len(f.payload)); l.waiting.len() == 0 && l.spent+cost <= laneSize {
+		l.spent += cost
+		e.output.send(f)
+	} else {
+		l.waiting.push(f)
+	}
+}
+
+func (e *Endpoint) onCredit(h *header) error {
+	if laneID(h.detail) >= laneCount || h.a > uint64(e.lanes[h.detail].spent) {
+		return violation("it returned more room than was taken")
+	}
+	l := &e.lanes[h.detail]
+	l.spent -= int(h.a)
+	for l.waiting.len() > 0 && l.spent+costOf(len(l.waiting.all()[0].payload)) <= laneSize {
+		f := l.waiting.pop()
+		l.spent += costOf(len(f.payload))
+		e.output.send(f)
+	}
+	return nil
+}
+
+// take records the arrival of a message.
+func (l *lane) take(cost int) error {
+	if l.taken += cost; l.taken > laneSize {
+		return violation("it sent more messages than it had room for")
+	}
+	return nil
+}
+
+// free gives a message's room back: in batches, or at once if the peer may be
+// waiting for it.
+func (e *Endpoint) free(id laneID, cost int) {
+	l := &e.lanes[id]
+	if l.freed += cost; e.err == nil && (l.freed >= laneSize/8 || l.taken > laneSize-costOf(MaxActiveMessage)) {
+		e.output.send(frame{header: header{kind: frameCredit, detail: uint8(id), a: uint64(l.freed)}})
+		l.taken, l.freed = l.taken-l.freed, 0
+	}
+}
+
+// kept is a copy of a message that has to wait.
+type kept struct{ data []byte }
+
+// spareCopies has a pool for each power of two up to MaxActiveMessage.
+var spareCopies [15]sync.Pool
+
+func sizeClass(n int) int { return bits.Len(uint(max(n, 32) - 1)) }
+
+func keep(message []byte) *kept {
+	class := sizeClass(len(message))
+	k, ok := spareCopies[class].Get().(*kept)
+	if !ok {
+		k = &kept{data: make([]byte, 1<<class)}
+	}
+	k.data = append(k.data[:0], message...)
+	return k
+}
+
+func (k *kept) drop() { spareCopies[sizeClass(cap(k.data))].Put(k) }

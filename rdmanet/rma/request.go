@@ -1,0 +1,192 @@
+package rma
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/go-rdma/rdma/internal/fabric/rc"
+)
+
+// Request follows one operation at a time. The zero value is ready, and one that
+// is done can be used again, so steady work allocates nothing. It must not be
+// copied, and one goroutine at a time uses it.
+type Request struct {
+	// OnDone, if not nil, is called when the operation is done. The callbacks
+	// of one endpoint run one at a time, on a goroutine of their own. They may
+	// start operations, with the same request too, and wait for them.
+	OnDone func(*Request)
+
+	pending atomic.Bool
+	wake    chan struct{}
+	operation
+}
+
+// operation is a request's state for one use. The endpoint's lock guards it while
+// the request is pending.
+type operation struct {
+	endpoint *Endpoint
+	err      error
+	sleeping bool
+	detached bool   // nobody will look at it, so it goes back to the pool
+	sequence uint64 // its place among the operations that Flush waits for, or zero
+
+	data    []byte
+	started int // bytes that have been handed on
+	left    int // bytes that are not done, or for a flush, operations
+
+	// One-sided access.
+	access  frameKind
+	window  *window
+	offset  int64
+	local   *rc.Keys // if the card can reach data
+	word    wordOp
+	old     uint64
+	receive *Request // whose message this access fetches
+
+	// Messages.
+	tag, mask Tag
+	length    int
+	message   messageID
+	place     [placeSize]byte // of its offer
+}
+
+var spareRequests = sync.Pool{New: func() any { return new(Request) }}
+
+func spareRequest() *Request {
+	r, _ := spareRequests.Get().(*Request)
+	return r
+}
+
+func recycle(r *Request) {
+	r.operation = operation{}
+	spareRequests.Put(r)
+}
+
+// usable returns why r, which may be nil, cannot take an operation.
+func (r *Request) usable() error {
+	if r != nil && r.pending.Load() {
+		return ErrInFlight
+	}
+	return nil
+}
+
+// begin makes r pending, or a request that nobody sees if r is nil.
+func (e *Endpoint) begin(r *Request, data []byte) *Request {
+	detached := r == nil
+	if detached {
+		r = spareRequest()
+	}
+	r.operation = operation{endpoint: e, detached: detached, data: data, left: len(data)}
+	r.pending.Store(true)
+	return r
+}
+
+// doneAtOnce ends an operation that needed no waiting.
+func (e *Endpoint) doneAtOnce(r *Request, old uint64) {
+	if r == nil {
+		return
+	}
+	r.endpoint, r.err, r.old, r.length, r.tag = e, nil, old, 0, 0
+	if r.OnDone != nil {
+		e.callbacks.push(r)
+	}
+}
+
+// complete ends a pending request. The caller holds the endpoint's lock, and
+// leaves r alone afterwards.
+func (e *Endpoint) complete(r *Request, err error) {
+	if r.sequence != 0 {
+		e.untrack(r, err)
+	}
+	if r.detached {
+		r.pending.Store(false)
+		recycle(r)
+		return
+	}
+	sleeping, wake, callback := r.sleeping, r.wake, r.OnDone != nil
+	r.err, r.data, r.window = err, nil, nil
+	r.pending.Store(false)
+	if sleeping {
+		signal(wake)
+	}
+	if callback {
+		e.callbacks.push(r)
+	}
+}
+
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// Done reports whether the operation is done, without blocking.
+func (r *Request) Done() bool {
+	if r.pending.Load() {
+		r.endpoint.progress.pollOnce()
+	}
+	return !r.pending.Load()
+}
+
+// Wait returns the operation's outcome once it is done. If ctx ends first, Wait
+// returns its error and the operation goes on, with its buffer.
+func (r *Request) Wait(ctx context.Context) error {
+	for r.pending.Load() {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		r.endpoint.progress.wait(ctx, r)
+	}
+	return r.err
+}
+
+// Err returns the outcome of an operation that is done, and otherwise [ErrInFlight].
+func (r *Request) Err() error {
+	if r.pending.Load() {
+		return ErrInFlight
+	}
+	return r.err
+}
+
+// Message returns the tag and the length of the message that a receive got. With
+// [ErrTruncated] the length is more than the buffer holds.
+func (r *Request) Message() (tag Tag, length int) {
+	if r.pending.Load() {
+		return 0, 0
+	}
+	return r.tag, r.length
+}
+
+// Cancel ends a receive that no message has matched with [ErrCanceled], and
+// reports whether it did. No other operation can be canceled.
+func (r *Request) Cancel() bool {
+	if !r.pending.Load() {
+		return false
+	}
+	e := r.endpoint
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	i := slices.Index(e.inbox.posted.all(), r)
+	if i >= 0 {
+		e.complete(e.inbox.posted.take(i), ErrCanceled)
+	}
+	return i >= 0
+}
+
+// await waits for a spare request and gives it back, now or when it is done.
+func (e *Endpoint) await(ctx context.Context, r *Request) (old uint64, err error) {
+	if err = r.Wait(ctx); err != nil {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		if r.detached = r.pending.Load(); r.detached {
+			return 0, err
+		}
+		err = r.err
+	}
+	old = r.old
+	recycle(r)
+	return old, err
+}
