@@ -244,18 +244,13 @@ func cycles(t *testing.T, here, peer lab.Host, transport string, n int) {
 	require.Equal(t, "ok", ask(t, client, fmt.Sprint("cycle ", n)))
 	t.Log(ask(t, client, "kinds"))
 	assert.Positive(t, count(t, client, "canceled"))
-	// A cancelled dial's announcement can come after that of the next dial from
-	// its port, which then gets TCP.
-	displaced := count(t, client, "untrusted")
-	assert.LessOrEqual(t, displaced, 2+n/1000)
-	assert.Equal(t, n+1, count(t, client, transport)+count(t, client, "canceled")+displaced)
+	assert.Equal(t, n+1, count(t, client, transport)+count(t, client, "canceled"))
 	for p, want := range before {
 		eventually(func() bool { return usageOf(t, p).held() == want.held() })
 		assert.Equal(t, want.held(), usageOf(t, p).held(), "descriptors, mappings and goroutines")
 	}
-	// Plain connections leave their ports in TIME_WAIT.
-	eventually(func() bool { return socketsTo(t, address) <= 1+displaced })
-	assert.InDelta(t, 1, socketsTo(t, address), float64(displaced), "ports in use")
+	eventually(func() bool { return socketsTo(t, address) == 1 })
+	assert.Equal(t, 1, socketsTo(t, address), "ports in use")
 }
 
 // socketsTo counts this host's sockets, in any state, whose peer has the address's port.
@@ -288,6 +283,27 @@ func TestRDMAMemlockIsABudget(t *testing.T) {
 			assert.Equal(t, atLeast == 0, fast == 0)
 			assert.Equal(t, 200-fast, count(t, client, "memlock"))
 			assert.Equal(t, fmt.Sprint(0, fast, 0), ask(t, server, "open"))
+		})
+	}
+}
+
+func TestRDMADoctorPredictsWhatABudgetHolds(t *testing.T) {
+	tool := lab.Program(t, "cmd/rdmanet", "-tags=rdmanet_dlopen")
+	for _, env := range [][]string{
+		{"RDMANET_PINNED_MEMORY=8M"}, {"RDMANET_PINNED_MEMORY=1M"}, {"RDMANET_PINNED_MEMORY=4M", "RDMANET_RING_SIZE=128K"},
+	} {
+		t.Run(fmt.Sprint(env), func(t *testing.T) {
+			here, peer := lab.RDMAHosts(t)
+			o := lab.Options{Env: append(append(env, "RDMANET_TRANSPORTS=tcp,rdma"), patient...)}
+			_, address := startEcho(t, peer, o)
+			client := startCrowd(t, here, address, o)
+			for fast := 0; fast == count(t, client, "rdma"); fast++ {
+				require.Equal(t, "ok", ask(t, client, "dial 1"))
+			}
+			require.Equal(t, 1, count(t, client, "memlock"))
+			doctor := here.Exec(t, o, tool, "doctor")
+			require.NoError(t, doctor.Wait(t))
+			assert.Contains(t, doctor.Output(), fmt.Sprintf("room for %d connections", count(t, client, "rdma")))
 		})
 	}
 }
