@@ -23,6 +23,12 @@ func UCXEcho(size settings.Size) trial.Contender { return ucx("stream_lat", size
 // is up to a queue's length before the receiver is done.
 func UCXOneWay(size settings.Size) trial.Contender { return ucx("stream_bw", size, parseUCXOneWay) }
 
+// UCXPut is ucx_perftest's ucp_put_bw: puts from one buffer to one place, and a flush.
+func UCXPut(size settings.Size) trial.Contender { return ucx("ucp_put_bw", size, parseUCXOneWay) }
+
+// UCXTagged is ucx_perftest's tag_lat, a ping-pong of tagged messages.
+func UCXTagged(size settings.Size) trial.Contender { return ucx("tag_lat", size, parseUCXEcho) }
+
 // ucx runs on one host only. Its server cannot be given an address: it takes one
 // TCP connection, for set-up, on any.
 func ucx(test string, size settings.Size, parse func(string, uint64) (trial.Timing, error)) trial.Contender {
