@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"fmt"
 	"os"
 	"runtime"
 	"sync"
@@ -42,6 +43,11 @@ func (f function) direct(a, b, c uintptr) error {
 	return f.failure(syscall.Errno(max(code, -code))) // some providers negate it
 }
 
+// count calls a function that returns a count or a negated error number.
+//
+//go:uintptrescapes
+func (f function) count(args ...uintptr) int { return int(int32(callC(f.address, args))) }
+
 // try is call for a function that returns zero, or else sets errno.
 //
 //go:uintptrescapes
@@ -80,6 +86,11 @@ func (f function) create(args ...uintptr) (uintptr, error) {
 
 func (f function) failure(errno syscall.Errno) error {
 	return os.NewSyscallError(f.name, errno)
+}
+
+// invalid refuses a call before it is made.
+func (f function) invalid(remedy string) error {
+	return fmt.Errorf("verbs: %s: %w", remedy, f.failure(syscall.EINVAL))
 }
 
 // lockErrno locks the goroutine to its thread, and returns that thread's errno,

@@ -8,7 +8,7 @@ import (
 )
 
 // Completion reports how a work request ended. Unless its status is
-// [StatusSuccess], only ID and Status mean anything.
+// [StatusSuccess], only ID, QueuePair and Status mean anything.
 type Completion struct{ native abi.WC }
 
 // ID returns the ID of the request.
@@ -16,6 +16,17 @@ func (c *Completion) ID() RequestID { return RequestID(c.native.Wr_id) }
 
 // Status says whether the request succeeded.
 func (c *Completion) Status() Status { return Status(c.native.Status) }
+
+// Err returns the status, or nil for [StatusSuccess].
+func (c *Completion) Err() error {
+	if s := c.Status(); s != StatusSuccess {
+		return s
+	}
+	return nil
+}
+
+// QueuePair returns the number of the queue pair that did the work.
+func (c *Completion) QueuePair() QueuePairNumber { return QueuePairNumber(c.native.Qp_num) }
 
 // Kind says what was completed.
 func (c *Completion) Kind() CompletionKind { return CompletionKind(c.native.Opcode) }
@@ -77,6 +88,9 @@ var statusNames = map[Status]string{
 	StatusRetryExceeded:    "no acknowledgement after all retries",
 	StatusReceiverNotReady: "peer had no receive posted",
 }
+
+// Error lets a failure be tested for with [errors.Is].
+func (s Status) Error() string { return s.String() }
 
 func (s Status) String() string {
 	if name, ok := statusNames[s]; ok {

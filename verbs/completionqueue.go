@@ -100,12 +100,12 @@ type CompletionQueue struct {
 // NewCompletionQueue makes a completion queue.
 func (c *Context) NewCompletionQueue(config CompletionQueueConfig) (*CompletionQueue, error) {
 	if !fitsInt32(config.Entries, config.Vector) {
-		return nil, lib.createCQ.failure(syscall.EINVAL)
+		return nil, lib.createCQ.invalid("Entries and Vector must be from 0 to the device's limits")
 	}
 	held, channel := parents{&c.life}, uintptr(0)
 	if ch := config.Channel; ch != nil {
 		if ch.context.native != c.native {
-			return nil, lib.createCQ.failure(syscall.EINVAL)
+			return nil, lib.createCQ.invalid("make the channel on the queue's device")
 		}
 		held, channel = parents{&ch.life, &c.life}, ch.native
 	}

@@ -15,11 +15,14 @@ type Context struct {
 	ids    int // guarded by the registry's lock
 
 	name      string
+	sysfsPath string
 	transport Transport
 	vectors   int
 
+	async asyncFeed
+
 	// The header inlines these, as calls through the provider's table.
-	postSend, postReceive, poll, arm function
+	postSend, postReceive, postShared, poll, arm function
 }
 
 func newContext(native uintptr, d *openDevice) *Context {
@@ -29,10 +32,12 @@ func newContext(native uintptr, d *openDevice) *Context {
 		native:      native,
 		device:      d,
 		name:        goString(device.Name[:]),
+		sysfsPath:   goString(device.Ibdev_path[:]),
 		transport:   Transport(device.Transport_type),
 		vectors:     max(int(context.Num_comp_vectors), 1),
 		postSend:    function{"ibv_post_send", context.Ops.Post_send},
 		postReceive: function{"ibv_post_recv", context.Ops.Post_recv},
+		postShared:  function{"ibv_post_srq_recv", context.Ops.Post_srq_recv},
 		poll:        function{"ibv_poll_cq", context.Ops.Poll_cq},
 		arm:         function{"ibv_req_notify_cq", context.Ops.Req_notify_cq},
 	}
@@ -43,6 +48,9 @@ func (c *Context) Name() string { return c.name }
 
 // Transport returns the family of protocols that the device speaks.
 func (c *Context) Transport() Transport { return c.transport }
+
+// NUMANode returns the node that the device is attached to, and whether it has one.
+func (c *Context) NUMANode() (NUMANode, bool) { return nodeOf(c.sysfsPath) }
 
 // CompletionVectors returns the number of interrupts that completion queues
 // can be spread over.
@@ -70,8 +78,11 @@ const (
 
 // PortInfo describes a port at one moment.
 type PortInfo struct {
-	State PortState
-	MTU   int // the payload of a full packet, in bytes
+	State      PortState
+	MTU        int    // the payload of a full packet, in bytes
+	MaxMessage uint32 // the most bytes in one request
+	Ethernet   bool   // the link is not InfiniBand
+	LID        uint16 // the address on an InfiniBand subnet
 }
 
 // Port queries a port of the device. Ports are numbered from 1.
@@ -80,11 +91,18 @@ func (c *Context) Port(number uint8) (PortInfo, error) {
 		return PortInfo{}, ErrClosed
 	}
 	defer c.life.done()
+	return queryPort(c.native, number)
+}
+
+func queryPort(context uintptr, number uint8) (PortInfo, error) {
 	var attr abi.PortAttr
-	if err := lib.queryPort.direct(c.native, uintptr(number), uintptr(unsafe.Pointer(&attr))); err != nil {
+	if err := lib.queryPort.direct(context, uintptr(number), uintptr(unsafe.Pointer(&attr))); err != nil {
 		return PortInfo{}, err
 	}
-	return PortInfo{State: PortState(attr.State), MTU: mtuBytes(attr.Active_mtu)}, nil
+	return PortInfo{
+		State: PortState(attr.State), MTU: mtuBytes(attr.Active_mtu), MaxMessage: attr.Max_msg_sz,
+		Ethernet: attr.Link_layer == abi.IBV_LINK_LAYER_ETHERNET, LID: attr.Lid,
+	}, nil
 }
 
 // mtuBytes returns zero for a code that stands for no size.

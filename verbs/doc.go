@@ -6,8 +6,11 @@
 // statically linked and cannot load libraries, unless it is made with
 // -tags rdmanet_dlopen. [Probe] says whether this process can use RDMA.
 //
-// A connection starts with an [EventChannel] and an [ID]. Once the ID is bound
-// to a device, its [Context] makes protection domains and completion queues.
+// There are two ways to a connection. A [Group] dials and accepts as sockets do,
+// and looks after completion queues and events. A program that wants those for
+// itself starts with an [EventChannel] and an [ID]. Once the ID is bound to a
+// device, its [Context] makes protection domains and completion queues. Either
+// way, work is posted from a prepared [SendList] or [ReceiveList].
 //
 // # Closing
 //
@@ -33,5 +36,6 @@
 // # Errors
 //
 // A failed native call gives an [*os.SyscallError] that names the function and
-// wraps a [syscall.Errno].
+// wraps a [syscall.Errno]. It may come wrapped in turn, with a remedy. A failed
+// request has a [Status], which is an error too.
 package verbs

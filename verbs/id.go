@@ -220,7 +220,8 @@ type ConnectConfig struct {
 	// bytes with Connect and 196 with Accept.
 	PrivateData []byte
 	// Retries is how often a packet is sent again before the connection
-	// fails, up to 7. Connect sets it for both sides.
+	// fails, up to 7, which Soft-RoCE takes to mean for ever. Connect sets it
+	// for both sides.
 	Retries uint8
 	// NotReadyRetries is how often the peer tries again when this side has no
 	// receive posted, up to 7, which means for ever.
@@ -241,8 +242,11 @@ func (id *ID) Accept(config ConnectConfig) error { return id.handshake(lib.accep
 
 func (id *ID) handshake(f function, config ConnectConfig) error {
 	// Without a device, librdmacm would follow a null pointer.
-	if id.Context() == nil || len(config.PrivateData) > math.MaxUint8 {
-		return f.failure(syscall.EINVAL)
+	if id.Context() == nil {
+		return f.invalid("the ID has no device; resolve an address and a route first")
+	}
+	if len(config.PrivateData) > math.MaxUint8 {
+		return f.invalid("too much private data; see ConnectConfig")
 	}
 	// One object, so that the data lives as long as the parameters that point to it.
 	var p struct {
@@ -264,7 +268,7 @@ func (id *ID) handshake(f function, config ConnectConfig) error {
 // of private data with it.
 func (id *ID) Reject(privateData []byte) error {
 	if len(privateData) > math.MaxUint8 {
-		return lib.reject.failure(syscall.EINVAL)
+		return lib.reject.invalid("too much private data; send at most 148 bytes")
 	}
 	return id.do(lib.reject, uintptr(unsafe.Pointer(unsafe.SliceData(privateData))), uintptr(len(privateData)))
 }
@@ -275,7 +279,13 @@ func (id *ID) NotifyEstablished() error { return id.do(lib.notify, abi.IBV_EVENT
 
 // Disconnect stops the queue pair, which flushes its requests, and tells the
 // peer. It is also the answer to [EventDisconnected].
-func (id *ID) Disconnect() error { return id.do(lib.disconnect) }
+func (id *ID) Disconnect() error {
+	// Without a device, librdmacm would follow a null pointer.
+	if id.Context() == nil && !id.life.closed() {
+		return lib.disconnect.failure(syscall.EINVAL)
+	}
+	return id.do(lib.disconnect)
+}
 
 // Close ends the ID's events, and frees it and its port once its queue pair is
 // closed. The last ID on a device also waits for all that was made from its

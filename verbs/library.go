@@ -21,6 +21,9 @@ var ErrClosed = errors.New("verbs: use of a closed object")
 var lib struct {
 	errnoLocation, calloc, free function
 
+	getDevices, freeDevices, openDevice, closeDevice     function
+	queryGIDs                                            function // has no address before rdma-core 32
+	createSRQ, modifySRQ, destroySRQ                     function
 	queryDevice, queryPort, getAsyncEvent, ackAsyncEvent function
 	allocPD, deallocPD, regMR, deregMR                   function
 	createCompChannel, destroyCompChannel                function
@@ -57,6 +60,13 @@ func load() error {
 		{"calloc", &lib.calloc},
 		{"free", &lib.free},
 
+		{"ibv_get_device_list", &lib.getDevices},
+		{"ibv_free_device_list", &lib.freeDevices},
+		{"ibv_open_device", &lib.openDevice},
+		{"ibv_close_device", &lib.closeDevice},
+		{"ibv_create_srq", &lib.createSRQ},
+		{"ibv_modify_srq", &lib.modifySRQ},
+		{"ibv_destroy_srq", &lib.destroySRQ},
 		{"ibv_query_device", &lib.queryDevice},
 		{"ibv_query_port", &lib.queryPort},
 		{"ibv_get_async_event", &lib.getAsyncEvent},
@@ -76,6 +86,7 @@ func load() error {
 	if err != nil {
 		return err
 	}
+	_ = openLibrary("libibverbs.so.1", []symbol{{"_ibv_query_gid_table", &lib.queryGIDs}})
 	err = openLibrary("librdmacm.so.1", []symbol{
 		{"rdma_create_event_channel", &lib.createEventChannel},
 		{"rdma_destroy_event_channel", &lib.destroyEventChannel},

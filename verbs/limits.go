@@ -47,8 +47,12 @@ func (c *Context) Limits() (DeviceLimits, error) {
 		return DeviceLimits{}, ErrClosed
 	}
 	defer c.life.done()
+	return queryLimits(c.native)
+}
+
+func queryLimits(context uintptr) (DeviceLimits, error) {
 	var attr abi.DeviceAttr
-	if err := lib.queryDevice.direct(c.native, uintptr(unsafe.Pointer(&attr)), 0); err != nil {
+	if err := lib.queryDevice.direct(context, uintptr(unsafe.Pointer(&attr)), 0); err != nil {
 		return DeviceLimits{}, err
 	}
 	// To librdmacm, 255 means "the device's maximum".

@@ -2,7 +2,7 @@ package verbs
 
 import (
 	"errors"
-	"runtime"
+	"fmt"
 	"syscall"
 	"unsafe"
 
@@ -64,13 +64,26 @@ type MemoryRegion struct {
 	local  LocalKey
 	remote RemoteKey
 	addr   RemoteAddr
+	mem    []byte
 }
 
 // Register pins mem, which counts against RLIMIT_MEMLOCK. It should be whole
 // pages of a mapping of its own, and must stay mapped until the region is closed.
 func (pd *ProtectionDomain) Register(mem []byte, access Access) (*MemoryRegion, error) {
-	if len(mem) == 0 {
-		return nil, lib.regMR.failure(syscall.EINVAL)
+	return pd.register(mem, access, func([]byte) error { return nil })
+}
+
+// softRoCERegion is the largest region where Soft-RoCE keeps its list of pages
+// in one allocation, as in Linux 6.12.122. The device's limits do not show it.
+const softRoCERegion = 1 << 30
+
+// register calls release once the region has been destroyed.
+func (pd *ProtectionDomain) register(mem []byte, access Access, release func([]byte) error) (*MemoryRegion, error) {
+	switch {
+	case len(mem) == 0:
+		return nil, lib.regMR.invalid("a region needs at least 1 byte")
+	case access&(AccessRemoteWrite|AccessRemoteAtomic) != 0 && access&AccessLocalWrite == 0:
+		return nil, lib.regMR.invalid("add AccessLocalWrite to memory that a peer may change")
 	}
 	if !pd.life.acquire() {
 		return nil, ErrClosed
@@ -78,16 +91,21 @@ func (pd *ProtectionDomain) Register(mem []byte, access Access) (*MemoryRegion, 
 	native, err := lib.regMR.create(pd.native, uintptr(unsafe.Pointer(&mem[0])), uintptr(len(mem)), uintptr(access))
 	if err != nil {
 		pd.life.done()
+		if len(mem) > softRoCERegion && errors.Is(err, syscall.ENOMEM) {
+			err = fmt.Errorf("verbs: a region of %d bytes; on Soft-RoCE, where some kernels allow only 1 GiB, register it in pieces: %w", len(mem), err)
+		}
 		return nil, err
 	}
 	region := at[abi.MR](native)
-	mr := &MemoryRegion{local: LocalKey(region.Lkey), remote: RemoteKey(region.Rkey), addr: RemoteAddr(region.Addr)}
+	mr := &MemoryRegion{local: LocalKey(region.Lkey), remote: RemoteKey(region.Rkey), addr: RemoteAddr(region.Addr), mem: mem}
 	mr.life.destroy = func() error {
-		defer runtime.KeepAlive(mem)
-		return errors.Join(lib.deregMR.direct(native, 0, 0), pd.life.release())
+		return errors.Join(lib.deregMR.direct(native, 0, 0), release(mem), pd.life.release())
 	}
 	return mr, nil
 }
+
+// Bytes returns the memory. If the region mapped it, it must not be touched after Close.
+func (mr *MemoryRegion) Bytes() []byte { return mr.mem }
 
 // LocalKey returns the key for this side's requests.
 func (mr *MemoryRegion) LocalKey() LocalKey { return mr.local }
@@ -98,5 +116,6 @@ func (mr *MemoryRegion) RemoteKey() RemoteKey { return mr.remote }
 // RemoteAddr returns the address of the first byte, for the peer's requests.
 func (mr *MemoryRegion) RemoteAddr() RemoteAddr { return mr.addr }
 
-// Close revokes the keys and unpins the memory.
+// Close revokes the keys and unpins the memory. It also unmaps memory that the
+// region mapped.
 func (mr *MemoryRegion) Close() error { return mr.life.close() }

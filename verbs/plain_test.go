@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"math/rand/v2"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -65,4 +66,42 @@ func TestAMissingLibrarySaysWhy(t *testing.T) {
 	err := openLibrary("libabsent.so.1", nil)
 	require.Error(t, err)
 	assert.Regexp(t, "libabsent|static build|needs Linux", err.Error())
+}
+
+func TestCPULists(t *testing.T) {
+	for text, want := range map[string][]CPU{"\n": nil, "3\n": {3}, "0-2,8,64-65\n": {0, 1, 2, 8, 64, 65}} {
+		cpus, err := parseCPUList(text)
+		require.NoError(t, err)
+		assert.Equal(t, want, cpus)
+	}
+	for _, text := range []string{"a", "1-", "0-70000"} {
+		_, err := parseCPUList(text)
+		assert.Error(t, err, text)
+	}
+}
+
+func TestMailboxKeepsOrderAndEndsAfterItsItems(t *testing.T) {
+	box, random := newMailbox[Event](), rand.New(rand.NewPCG(1, 0))
+	var put, taken RejectReason
+	take := func() {
+		e, err := box.take(t.Context())
+		require.NoError(t, err)
+		require.Equal(t, taken, e.Reason)
+		taken++
+	}
+	for range 5000 {
+		if taken < put && random.IntN(5) < 2 {
+			take()
+			continue
+		}
+		require.True(t, box.put(Event{Reason: put}))
+		put++
+	}
+	box.close(ErrDisconnected)
+	assert.False(t, box.put(Event{}))
+	for taken < put {
+		take()
+	}
+	_, err := box.take(t.Context())
+	assert.ErrorIs(t, err, ErrDisconnected)
 }

@@ -2,7 +2,6 @@ package verbs
 
 import (
 	"errors"
-	"syscall"
 	"unsafe"
 
 	"github.com/go-rdma/rdma/verbs/internal/abi"
@@ -23,7 +22,13 @@ type QueuePairConfig struct {
 	SendCompletions    *CompletionQueue
 	ReceiveCompletions *CompletionQueue // may be the same as SendCompletions
 	Capacity           Capacity         // the least that will do
+	// SharedReceives, if set, takes the place of the queue pair's own receive
+	// queue. It belongs to the same domain.
+	SharedReceives *SharedReceiveQueue
 }
+
+// QueuePairNumber tells apart the queue pairs that a device has at one time.
+type QueuePairNumber uint32
 
 // QueuePair is one end of a reliable connection.
 type QueuePair struct {
@@ -31,23 +36,36 @@ type QueuePair struct {
 	native   uintptr
 	context  *Context
 	capacity Capacity
+	number   QueuePairNumber
+	shared   bool // it has no receive queue of its own
 }
 
 // NewQueuePair makes the one queue pair of an ID that is bound to a device.
 // Receives can be posted at once, and sends when the connection is established.
 func (id *ID) NewQueuePair(config QueuePairConfig) (*QueuePair, error) {
 	pd, send, receive, want := config.Domain, config.SendCompletions, config.ReceiveCompletions, config.Capacity
-	if pd == nil || send == nil || receive == nil || !fitsInt32(want.Sends, want.Receives, want.Inline) ||
-		send.context.native != pd.context.native || receive.context.native != pd.context.native {
-		return nil, lib.createQP.failure(syscall.EINVAL)
+	switch {
+	case pd == nil || send == nil || receive == nil:
+		return nil, lib.createQP.invalid("set Domain, SendCompletions and ReceiveCompletions")
+	case !fitsInt32(want.Sends, want.Receives, want.Inline):
+		return nil, lib.createQP.invalid("a capacity has counts from 0 to the device's limits")
+	case send.context.native != pd.context.native || receive.context.native != pd.context.native:
+		return nil, lib.createQP.invalid("make the completion queues on the domain's device")
 	}
-	held := parents{&send.life, &receive.life, &pd.life, &id.life}
+	held, shared := parents{&send.life, &receive.life, &pd.life, &id.life}, uintptr(0)
+	if srq := config.SharedReceives; srq != nil {
+		if srq.domain != pd {
+			return nil, lib.createQP.invalid("make the shared receive queue in the queue pair's domain")
+		}
+		held, shared, want.Receives = append(parents{&srq.life}, held...), srq.native, 0
+	}
 	if !held.acquire() {
 		return nil, ErrClosed
 	}
 	attr := abi.QPInitAttr{
 		Send_cq: send.native,
 		Recv_cq: receive.native,
+		Srq:     shared,
 		Qp_type: abi.IBV_QPT_RC,
 		Cap: abi.QPCap{
 			Send_wr: uint32(want.Sends), Recv_wr: uint32(want.Receives),
@@ -65,6 +83,8 @@ func (id *ID) NewQueuePair(config QueuePairConfig) (*QueuePair, error) {
 	qp := &QueuePair{
 		native:   native,
 		context:  pd.context,
+		number:   QueuePairNumber(at[abi.QP](native).Qp_num),
+		shared:   shared != 0,
 		capacity: Capacity{Sends: int(attr.Cap.Send_wr), Receives: int(attr.Cap.Recv_wr), Inline: int(attr.Cap.Inline_data)},
 	}
 	qp.life.destroy = func() error {
@@ -87,6 +107,9 @@ func (id *ID) forgetQueuePair() {
 	at[abi.ID](id.native).Qp = 0
 }
 
+// Number returns the number that completions give for the queue pair.
+func (qp *QueuePair) Number() QueuePairNumber { return qp.number }
+
 // Capacity returns what the device granted.
 func (qp *QueuePair) Capacity() Capacity { return qp.capacity }
 
@@ -96,7 +119,7 @@ func (qp *QueuePair) PostSends(l *SendList, n int) (int, error) {
 	if err := l.list.check(n); err != nil || n == 0 {
 		return 0, err
 	}
-	return l.list.post(qp.context.postSend, qp, n, &l.list.entries[n-1].request.Next)
+	return l.list.post(qp.context.postSend, &qp.life, qp.native, n, &l.list.entries[n-1].request.Next)
 }
 
 // PostReceives is like PostSends, for the receive queue.
@@ -104,7 +127,10 @@ func (qp *QueuePair) PostReceives(l *ReceiveList, n int) (int, error) {
 	if err := l.list.check(n); err != nil || n == 0 {
 		return 0, err
 	}
-	return l.list.post(qp.context.postReceive, qp, n, &l.list.entries[n-1].request.Next)
+	if qp.shared {
+		return 0, qp.context.postReceive.invalid("post receives to the queue pair's shared receive queue")
+	}
+	return l.list.post(qp.context.postReceive, &qp.life, qp.native, n, &l.list.entries[n-1].request.Next)
 }
 
 // Close destroys the queue pair. Outstanding requests may never complete, and

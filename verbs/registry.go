@@ -49,6 +49,7 @@ type openDevice struct {
 	// The objects that asynchronous events can name, by native address.
 	queuePairs       map[uintptr]*QueuePair
 	completionQueues map[uintptr]*CompletionQueue
+	sharedQueues     map[uintptr]*SharedReceiveQueue
 }
 
 // attach returns the Context of an ID that has just been bound to a device.
@@ -65,6 +66,7 @@ func (r *contextRegistry) attach(native uintptr) *Context {
 			sysfsPath:        goString(at[abi.Device](context.Device).Dev_path[:]),
 			queuePairs:       make(map[uintptr]*QueuePair),
 			completionQueues: make(map[uintptr]*CompletionQueue),
+			sharedQueues:     make(map[uintptr]*SharedReceiveQueue),
 		}
 		r.open[native] = d
 	}

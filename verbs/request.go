@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"math/bits"
@@ -94,7 +95,7 @@ type list[R abi.SendWR | abi.RecvWR] struct {
 
 func (l *list[R]) allocate(length int) error {
 	if length < 1 || !fitsInt32(length) {
-		return fmt.Errorf("verbs: a list of %d requests: %w", length, syscall.EINVAL)
+		return fmt.Errorf("verbs: a list of %d requests; want at least 1: %w", length, syscall.EINVAL)
 	}
 	if err := load(); err != nil {
 		return err
@@ -126,22 +127,32 @@ func (l *list[R]) check(n int) error {
 }
 
 // post posts the first n entries. The link of the last of them is next.
-func (l *list[R]) post(f function, qp *QueuePair, n int, next *uintptr) (int, error) {
-	if !qp.life.acquire() {
+func (l *list[R]) post(f function, life *lifetime, queue uintptr, n int, next *uintptr) (int, error) {
+	if !life.acquire() {
 		return 0, ErrClosed
 	}
 	first := l.address(0)
 	*next, l.refused = 0, first
-	err := f.direct(qp.native, first, uintptr(unsafe.Pointer(&l.refused)))
+	err := f.direct(queue, first, uintptr(unsafe.Pointer(&l.refused)))
 	*next = l.address(n)
-	qp.life.done()
+	life.done()
 	if err == nil {
 		return n, nil
 	}
 	if posted := (l.refused - first) / unsafe.Sizeof(entry[R]{}); posted < uintptr(n) {
-		return int(posted), err
+		return int(posted), explainRefusal(err)
 	}
-	return 0, err
+	return 0, explainRefusal(err)
+}
+
+func explainRefusal(err error) error {
+	switch {
+	case errors.Is(err, syscall.ENOMEM):
+		return fmt.Errorf("verbs: the queue is full, or inline data too long; wait for completions or raise the capacity: %w", err)
+	case errors.Is(err, syscall.EINVAL):
+		return fmt.Errorf("verbs: a send needs a connection, inline data must fit the capacity, and an atomic operation takes 8 aligned bytes: %w", err)
+	}
+	return err
 }
 
 func (l *list[R]) free() {
@@ -189,6 +200,23 @@ func (l *SendList) Set(i int, r SendRequest) {
 	default:
 		*(*abi.RemoteBuffer)(remote) = abi.RemoteBuffer{Addr: addr, Rkey: key}
 	}
+}
+
+// SetData changes the local buffer of request i, and so its offset and length.
+func (l *SendList) SetData(i int, data []byte, key LocalKey) {
+	e := &l.list.entries[i]
+	e.request.Num_sge = e.setBuffer(data, key)
+}
+
+// SetRemote changes where in the peer's memory request i works.
+func (l *SendList) SetRemote(i int, addr RemoteAddr, key RemoteKey) {
+	r := &l.list.entries[i].request
+	if op := Op(r.Opcode); op == OpFetchAdd || op == OpCompareSwap {
+		word := (*abi.RemoteWord)(unsafe.Pointer(&r.Wr))
+		word.Remote_addr, word.Rkey = uint64(addr), uint32(key)
+		return
+	}
+	*(*abi.RemoteBuffer)(unsafe.Pointer(&r.Wr)) = abi.RemoteBuffer{Addr: uint64(addr), Rkey: uint32(key)}
 }
 
 // Close frees the list. Requests that have been posted are not affected.

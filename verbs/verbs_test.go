@@ -23,7 +23,13 @@ const (
 	half     = 16 << 10
 )
 
-func TestMain(m *testing.M) { lab.Main(m, nil) }
+func TestMain(m *testing.M) {
+	lab.Main(m, map[string]lab.Role{
+		"accept-and-wait": acceptAndWait,
+		"pin-too-much":    pinTooMuch,
+		"example":         func([]string) error { Example(); return nil },
+	})
+}
 
 // bench makes objects, and closes them at cleanup in the order they were made,
 // which is the opposite of what the libraries need.
@@ -32,6 +38,9 @@ type bench struct {
 	addr    netip.Addr
 	events  *verbs.EventChannel
 	objects []io.Closer
+	// shared, if set, serves the queue pairs that are made from then on, in domain.
+	shared *verbs.SharedReceiveQueue
+	domain *verbs.ProtectionDomain
 }
 
 func newBench(t *testing.T) *bench {
@@ -87,12 +96,15 @@ type side struct {
 
 func (b *bench) equip(id *verbs.ID) *side {
 	s := &side{id: id}
-	domain := keep(id.Context().NewProtectionDomain())(b)
+	domain := b.domain
+	if domain == nil {
+		domain = keep(id.Context().NewProtectionDomain())(b)
+	}
 	s.channel = keep(id.Context().NewCompletionChannel())(b)
 	s.queue = keep(id.Context().NewCompletionQueue(verbs.CompletionQueueConfig{Entries: 16, Channel: s.channel}))(b)
 	s.pair = keep(id.NewQueuePair(verbs.QueuePairConfig{
 		Domain: domain, SendCompletions: s.queue, ReceiveCompletions: s.queue,
-		Capacity: verbs.Capacity{Sends: 4, Receives: 4},
+		Capacity: verbs.Capacity{Sends: 4, Receives: 4}, SharedReceives: b.shared,
 	}))(b)
 	var err error
 	s.mem, err = fabric.MapPages(2 * half)
@@ -159,7 +171,8 @@ func TestRDMASendAndWrite(t *testing.T) {
 	assert.Equal(t, verbs.TransportInfiniBand, client.id.Context().Transport())
 	port, err := client.id.Context().Port(client.id.DevicePort())
 	require.NoError(t, err)
-	assert.Equal(t, verbs.PortInfo{State: verbs.PortActive, MTU: client.id.PathMTU()}, port)
+	assert.Equal(t, verbs.PortActive, port.State)
+	assert.Equal(t, client.id.PathMTU(), port.MTU)
 
 	server.receives.Set(0, verbs.ReceiveRequest{ID: 1 << 63, Data: server.mem[:half], Key: server.region.LocalKey()})
 	server.receives.Set(1, verbs.ReceiveRequest{ID: 2})
@@ -295,4 +308,11 @@ func seeded(seed byte, size int) []byte {
 	b := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{seed}).Read(b)
 	return b
+}
+
+func TestRDMAExample(t *testing.T) {
+	here, _ := lab.RDMAHosts(t)
+	p := here.Start(t, "example", lab.Options{Env: []string{"RDMA_ADDR=" + here.Addr().String()}})
+	require.NoError(t, p.Wait(t))
+	assert.Equal(t, "hello\nworld\n", p.Output())
 }

@@ -435,7 +435,6 @@ const (
 	IBV_EVENT_PORT_ACTIVE         = 0x9
 	IBV_EVENT_PORT_ERR            = 0xa
 	IBV_ACCESS_REMOTE_ATOMIC      = 0x8
-	IBV_WR_SEND_WITH_IMM          = 0x3
 	IBV_WR_RDMA_READ              = 0x4
 	IBV_WR_ATOMIC_FETCH_AND_ADD   = 0x6
 	IBV_WR_ATOMIC_CMP_AND_SWP     = 0x5
@@ -446,8 +445,6 @@ const (
 	IBV_ATOMIC_NONE               = 0x0
 	IBV_ATOMIC_HCA                = 0x1
 	IBV_ATOMIC_GLOB               = 0x2
-	IBV_LINK_LAYER_UNSPECIFIED    = 0x0
-	IBV_LINK_LAYER_INFINIBAND     = 0x1
 	IBV_LINK_LAYER_ETHERNET       = 0x2
 	IBV_GID_TYPE_IB               = 0x0
 	IBV_GID_TYPE_ROCE_V1          = 0x1

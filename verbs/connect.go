@@ -1,0 +1,222 @@
+package verbs
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+)
+
+const (
+	// retries is the most after which every device gives up. Soft-RoCE takes 7
+	// to mean for ever, and would never report a lost peer.
+	retries = 6
+	// retryForEver lets a send wait until the peer posts a receive.
+	retryForEver = 7
+	// resolveTimeout bounds the kernel's search for an address or a route.
+	resolveTimeout = 10 * time.Second
+)
+
+var errDeviceRemoved = fmt.Errorf("verbs: the device was removed: %w", syscall.ENODEV)
+
+// ConnectError is the failure to make one connection.
+type ConnectError struct {
+	Remote netip.AddrPort
+	// PeerData is the private data that the peer sent, as with a rejection.
+	PeerData []byte
+	// Err is the cause. It wraps ECONNREFUSED for a rejection, and the
+	// context's error if that ended the attempt.
+	Err error
+}
+
+func (e *ConnectError) Error() string {
+	return fmt.Sprintf("verbs: connecting with %v: %v", e.Remote, e.Err)
+}
+
+func (e *ConnectError) Unwrap() error { return e.Err }
+
+// Dial connects to a listener, by the device that the routing table names. The
+// context bounds only the set-up. The error is a [*ConnectError].
+func (g *Group) Dial(ctx context.Context, remote netip.AddrPort, config EndpointConfig) (*Endpoint, error) {
+	id, err := g.events.NewID()
+	if err != nil {
+		return nil, &ConnectError{Remote: remote, Err: err}
+	}
+	return g.connect(id, remote, config, func(e *Endpoint) error { return e.dial(ctx, remote, config) })
+}
+
+// connect makes an endpoint of id and has setUp connect it.
+func (g *Group) connect(id *ID, remote netip.AddrPort, config EndpointConfig, setUp func(*Endpoint) error) (*Endpoint, error) {
+	e := &Endpoint{
+		group: g, id: id, handler: config.Handler,
+		steps: make(chan struct{}, 1), failed: make(chan struct{}), completions: newMailbox[Completion](),
+	}
+	err := g.join(id, e)
+	if err == nil {
+		err = setUp(e)
+	}
+	if err != nil {
+		_ = e.Close()
+		return nil, &ConnectError{Remote: remote, PeerData: e.PeerData(), Err: err}
+	}
+	return e, nil
+}
+
+func (e *Endpoint) dial(ctx context.Context, remote netip.AddrPort, config EndpointConfig) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if err := e.await(ctx, e.id.ResolveAddr(remote, resolveTimeout)); err != nil {
+		return err
+	}
+	if err := e.group.tune(e.id); err != nil {
+		return err
+	}
+	if err := e.await(ctx, e.id.ResolveRoute(resolveTimeout)); err != nil {
+		return err
+	}
+	offer, err := e.prepare(config)
+	if err != nil {
+		return err
+	}
+	const room = 56
+	return e.await(ctx, offer.explain(e.id.Connect(offer), room))
+}
+
+func (e *Endpoint) accept(ctx context.Context, request Event, config EndpointConfig) error {
+	e.peerData.Store(&request.PrivateData)
+	if err := e.group.tune(e.id); err != nil {
+		return err
+	}
+	answer, err := e.prepare(config)
+	if err != nil {
+		_ = e.id.Reject(answer.PrivateData) // failing that, closing the ID rejects
+		return err
+	}
+	answer.Depth = answer.Depth.Min(request.Depth)
+	const room = 196
+	return e.await(ctx, answer.explain(e.id.Accept(answer), room))
+}
+
+// explain names too much private data as the cause of err, if it can be.
+func (c ConnectConfig) explain(err error, room int) error {
+	if err != nil && len(c.PrivateData) > room {
+		return fmt.Errorf("%d bytes of private data; send at most %d: %w", len(c.PrivateData), room, err)
+	}
+	return err
+}
+
+// prepare readies the endpoint, and returns its part in the handshake.
+func (e *Endpoint) prepare(config EndpointConfig) (ConnectConfig, error) {
+	place, err := e.group.config.Placement.place(e.Context(), e.RemoteAddr())
+	if err != nil {
+		return ConnectConfig{}, err
+	}
+	device, err := e.group.device(e.id)
+	if err != nil {
+		return ConnectConfig{}, err
+	}
+	if err := e.equip(device, place); err != nil {
+		return ConnectConfig{}, err
+	}
+	part := ConnectConfig{Retries: retries, NotReadyRetries: retryForEver, Depth: device.limits.ReadDepth}
+	if config.Prepare != nil {
+		part.PrivateData, err = config.Prepare(e)
+	}
+	return part, err
+}
+
+// equip leaves what it has made to Close, even when it fails.
+func (e *Endpoint) equip(device *groupDevice, place Place) (err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.err != nil {
+		return e.err
+	}
+	e.nodes = slices.Clone(place.Nodes)
+	if e.poller, err = device.reserve(place); err != nil {
+		return err
+	}
+	if e.domain = device.domain; e.domain == nil {
+		if e.domain, err = device.context.NewProtectionDomain(); err != nil {
+			return err
+		}
+	}
+	queue, capacity := e.poller.queue, e.group.config.Capacity
+	e.pair, err = e.id.NewQueuePair(QueuePairConfig{Domain: e.domain, SendCompletions: queue, ReceiveCompletions: queue, Capacity: capacity})
+	if err != nil {
+		return fmt.Errorf("a queue pair of %+v; ask for less, or raise the limit on locked memory: %w", capacity, err)
+	}
+	e.poller.add(e)
+	return nil
+}
+
+// await waits for the outcome of a step, unless starting it failed. A step that
+// came before a failure counts.
+func (e *Endpoint) await(ctx context.Context, started error) error {
+	if started != nil {
+		return cmp.Or(e.Err(), started)
+	}
+	select {
+	case <-e.steps:
+		return nil
+	case <-e.failed:
+	case <-ctx.Done():
+	}
+	select {
+	case <-e.steps:
+		return nil
+	default:
+		return cmp.Or(e.Err(), ctx.Err())
+	}
+}
+
+func (e *Endpoint) handle(event Event) {
+	if event.PrivateData != nil {
+		e.peerData.CompareAndSwap(nil, &event.PrivateData)
+	}
+	switch event.Type {
+	case EventAddrResolved, EventRouteResolved, EventEstablished:
+		e.established.Store(event.Type == EventEstablished)
+		select {
+		case e.steps <- struct{}{}:
+		default: // each step is awaited before the next begins
+		}
+	default:
+		if err := event.failure(); err != nil {
+			e.fail(err)
+		}
+	}
+}
+
+// failure returns nil for an event that ends no connection.
+func (e Event) failure() error {
+	switch e.Type {
+	case EventDisconnected:
+		return ErrDisconnected
+	case EventDeviceRemoval:
+		return errDeviceRemoved
+	case EventAddrError, EventRouteError:
+		return fmt.Errorf("%v; the route must leave by an RDMA device: %w", e.Type, cmp.Or(e.Errno, syscall.EHOSTUNREACH))
+	case EventUnreachable, EventConnectError:
+		return fmt.Errorf("%v; check the peer's RDMA device and the network: %w", e.Type, cmp.Or(e.Errno, syscall.EHOSTUNREACH))
+	case EventRejected:
+		return fmt.Errorf("%s: %w", e.Reason.text(), syscall.ECONNREFUSED)
+	default:
+		return nil
+	}
+}
+
+func (r RejectReason) text() string {
+	switch r {
+	case RejectNoListener:
+		return "nothing listens on that RDMA port"
+	case RejectByPeer:
+		return "rejected by the peer"
+	default:
+		return fmt.Sprintf("rejected with reason %d", r)
+	}
+}

@@ -1,0 +1,7 @@
+package verbs
+
+// ContextAt returns a stand-in for a device with that folder in sysfs.
+func ContextAt(sysfsPath string) *Context { return &Context{name: "stand-in", sysfsPath: sysfsPath} }
+
+// CompletionQueueOf returns the queue that an endpoint was placed on.
+func CompletionQueueOf(e *Endpoint) *CompletionQueue { return e.poller.queue }

@@ -1,0 +1,70 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+	"unsafe"
+
+	"github.com/go-rdma/rdma/verbs/internal/abi"
+)
+
+// SharedReceiveQueue holds receives for any number of queue pairs. A receive
+// completes in the completion queue of the queue pair that used it.
+type SharedReceiveQueue struct {
+	life     lifetime
+	native   uintptr
+	domain   *ProtectionDomain
+	capacity int
+}
+
+// NewSharedReceiveQueue makes a queue with room for at least so many receives.
+func (pd *ProtectionDomain) NewSharedReceiveQueue(receives int) (*SharedReceiveQueue, error) {
+	if receives < 1 || !fitsInt32(receives) {
+		return nil, fmt.Errorf("verbs: a shared queue of %d receives; want from 1 to DeviceLimits.SharedReceives: %w", receives, syscall.EINVAL)
+	}
+	if !pd.life.acquire() {
+		return nil, ErrClosed
+	}
+	attr := abi.SRQInitAttr{Attr: abi.SRQAttr{Max_wr: uint32(receives), Max_sge: 1}}
+	native, err := lib.createSRQ.create(pd.native, uintptr(unsafe.Pointer(&attr)))
+	if err != nil {
+		pd.life.done()
+		return nil, err
+	}
+	srq := &SharedReceiveQueue{native: native, domain: pd, capacity: int(attr.Attr.Max_wr)}
+	device := pd.context.device
+	srq.life.destroy = func() error {
+		registry.locked(func() { delete(device.sharedQueues, native) })
+		return errors.Join(lib.destroySRQ.direct(native, 0, 0), pd.life.release())
+	}
+	registry.locked(func() { device.sharedQueues[native] = srq })
+	return srq, nil
+}
+
+// Capacity returns the number of receives that the queue holds.
+func (srq *SharedReceiveQueue) Capacity() int { return srq.capacity }
+
+// PostReceives is like [QueuePair.PostReceives].
+func (srq *SharedReceiveQueue) PostReceives(l *ReceiveList, n int) (int, error) {
+	if err := l.list.check(n); err != nil || n == 0 {
+		return 0, err
+	}
+	return l.list.post(srq.domain.context.postShared, &srq.life, srq.native, n, &l.list.entries[n-1].request.Next)
+}
+
+// Arm asks for one [AsyncSharedReceivesLow], when fewer than limit receives are left.
+func (srq *SharedReceiveQueue) Arm(limit int) error {
+	if limit < 1 || limit > srq.capacity {
+		return fmt.Errorf("verbs: a limit of %d receives; want from 1 to %d: %w", limit, srq.capacity, syscall.EINVAL)
+	}
+	if !srq.life.acquire() {
+		return ErrClosed
+	}
+	defer srq.life.done()
+	attr := abi.SRQAttr{Srq_limit: uint32(limit)}
+	return lib.modifySRQ.direct(srq.native, uintptr(unsafe.Pointer(&attr)), abi.IBV_SRQ_LIMIT)
+}
+
+// Close frees the queue, once its queue pairs are closed.
+func (srq *SharedReceiveQueue) Close() error { return srq.life.close() }
