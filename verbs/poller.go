@@ -34,7 +34,7 @@ type poller struct {
 	batch  [pollBatch]Completion
 	armed  bool
 	stride uint // empty polls to a yield
-	idle   uint // empty polls so far
+	idle   uint // empty polls in a row
 
 	called atomic.Bool   // there are chores
 	bell   chan struct{} // the same, for a poller whose queue is broken
@@ -120,6 +120,7 @@ func (p *poller) poll() int {
 		p.fail(err)
 	}
 	for i := range n {
+		p.idle = 0
 		if e := p.endpoint(p.batch[i].QueuePair()); e != nil {
 			e.deliver(&p.batch[i])
 		}
@@ -134,6 +135,9 @@ func (p *poller) rest() {
 	case p.channel == nil:
 		if p.idle++; p.idle%p.stride == 0 {
 			runtime.Gosched()
+		}
+		if p.idle > tightPolls {
+			yieldThread()
 		}
 	case !p.armed:
 		p.armed, err = true, p.queue.Arm()

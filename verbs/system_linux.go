@@ -75,3 +75,6 @@ func pinThread(cpus []CPU) error {
 	}
 	return nil
 }
+
+// yieldThread lets other threads that wait for this processor run.
+func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }

@@ -11,3 +11,4 @@ func mapFile(*os.File, int64, int, bool) ([]byte, error) { return nil, ErrUnsupp
 func unmap([]byte) error                                 { return ErrUnsupported }
 func bindMemory([]byte, []NUMANode) error                { return ErrUnsupported }
 func pinThread([]CPU) error                              { return ErrUnsupported }
+func yieldThread()                                       {}
