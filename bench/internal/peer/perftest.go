@@ -17,10 +17,19 @@ const WriteBW trial.ContenderName = "ib_write_bw"
 // WriteBWOneWay is ib_write_bw, which writes one registered buffer to another and
 // copies nothing. The clock stops when the last write has been acknowledged.
 func WriteBWOneWay(size settings.Size) trial.Contender {
-	p := perftest(WriteBW, "-s", fmt.Sprint(int64(size)), "--noPeak")
+	p := writeBW(size, "--rdma_cm")
+	p.refused = "Unable to perform rdma_client function"
+	return p.contender()
+}
+
+// WriteBandwidth is WriteBWOneWay with a server that sleeps.
+func WriteBandwidth(size settings.Size) trial.Contender { return writeBW(size).contender() }
+
+func writeBW(size settings.Size, options ...string) program {
+	p := perftest(WriteBW, append(options, "-s", fmt.Sprint(int64(size)), "--noPeak")...)
 	p.parse = func(output string, count uint64) (trial.Timing, error) { return parseWriteBW(output, count, size) }
 	p.coldCount = uint64(32 * settings.MiB / size)
-	return p.contender()
+	return p
 }
 
 // A latency that perftest prints is a whole round trip for reads and atomic
@@ -65,19 +74,21 @@ func latency(p program, size settings.Size, parts float64) trial.Contender {
 	return p.contender()
 }
 
-// perftest returns one of its programs, connected by rdma_cm.
+// perftest returns one of its programs. They meet over TCP by default. With
+// --rdma_cm a server spins even if it has no part in the work, which takes time
+// from Soft-RoCE.
 func perftest(name trial.ContenderName, options ...string) program {
 	return program{
 		name: name, file: string(name), debianPackage: "perftest",
 		suits:   onRDMA,
-		refused: "Unable to perform rdma_client function",
+		refused: "Couldn't connect to",
 		arguments: func(s side) ([]string, error) {
 			port, err := portOf(s.local)
 			if err != nil {
 				return nil, err
 			}
 			args := append([]string{
-				"--rdma_cm", "-d", port.device, "-i", port.number, "-p", fmt.Sprint(s.server.Port()),
+				"-d", port.device, "-i", port.number, "-p", fmt.Sprint(s.server.Port()),
 				"-n", fmt.Sprint(s.count), "--CPU-freq",
 			}, options...)
 			switch {
@@ -94,7 +105,7 @@ func perftest(name trial.ContenderName, options ...string) program {
 const bindFlag = "--bind_source_ip"
 
 // binds reports whether the installed version's server can be given an address.
-// Otherwise it waits for its client on every RDMA device, though on no TCP port.
+// Otherwise it waits for its client on every address.
 func binds(file string) bool {
 	help, _ := exec.Command(file, "-h").Output()
 	return bytes.Contains(help, []byte(bindFlag))

@@ -1,27 +1,24 @@
 package verbsload
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
-	"runtime"
 	"time"
 
 	"github.com/go-rdma/rdma/verbs"
 )
 
-// Direct works as perftest does: each caller polls a completion queue of its own.
-var Direct = Way{name: "verbs", open: func(callers uint) (connector, error) {
+// Direct works as perftest does: each caller spins on a completion queue of its own.
+var Direct = Way{name: "verbs", open: func() (connector, error) {
 	events, err := verbs.NewEventChannel()
-	return manager{events: events, yields: callers > 1}, err
+	return manager{events}, err
 }}
 
 const resolveTimeout = 10 * time.Second
 
 // manager makes one connection at a time.
-type manager struct {
-	events *verbs.EventChannel
-	yields bool
-}
+type manager struct{ events *verbs.EventChannel }
 
 // expect returns the next event, unless what should cause it has failed.
 func (m manager) expect(want verbs.EventType, started error) (verbs.Event, error) {
@@ -87,7 +84,7 @@ func (m manager) equip(id *verbs.ID, p prepare) (config verbs.ConnectConfig, err
 	if err != nil {
 		return config, err
 	}
-	q := &polled{yields: m.yields}
+	q := new(polled)
 	if q.completions, err = device.NewCompletionQueue(verbs.CompletionQueueConfig{Entries: capacity.Sends + capacity.Receives}); err != nil {
 		return config, err
 	}
@@ -106,20 +103,17 @@ func (m manager) equip(id *verbs.ID, p prepare) (config verbs.ConnectConfig, err
 type polled struct {
 	*verbs.QueuePair
 	completions *verbs.CompletionQueue
-	yields      bool // other callers may need the processor
 	batch       [16]verbs.Completion
 	ready       []verbs.Completion
 }
 
 func (q *polled) next() (verbs.CompletionKind, error) {
-	for len(q.ready) == 0 {
-		n, err := q.completions.Poll(q.batch[:])
+	if len(q.ready) == 0 {
+		n, err := q.completions.Spin(context.Background(), q.batch[:])
 		if err != nil {
 			return 0, err
 		}
-		if q.ready = q.batch[:n]; n == 0 && q.yields {
-			runtime.Gosched()
-		}
+		q.ready = q.batch[:n]
 	}
 	c := &q.ready[0]
 	q.ready = q.ready[1:]

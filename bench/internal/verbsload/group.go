@@ -15,7 +15,7 @@ var (
 )
 
 func groupWay(name trial.ContenderName, polling bool) Way {
-	return Way{name: name, open: func(uint) (connector, error) {
+	return Way{name: name, open: func() (connector, error) {
 		g, err := verbs.NewGroup(verbs.GroupConfig{Capacity: capacity, Polling: polling, Placement: verbs.SharedQueues(1)})
 		return group{g}, err
 	}}

@@ -21,8 +21,7 @@ var capacity = verbs.Capacity{Sends: window, Receives: 2}
 // Way is a way to make connections and to wait for their completions.
 type Way struct {
 	name trial.ContenderName
-	// open prepares a process that will have so many callers.
-	open func(callers uint) (connector, error)
+	open func() (connector, error)
 }
 
 // connector makes connections. It calls prepare before the peer can send.

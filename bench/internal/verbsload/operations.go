@@ -3,6 +3,7 @@ package verbsload
 import (
 	"bytes"
 	"encoding/binary"
+	"runtime"
 
 	"github.com/go-rdma/rdma/bench/internal/load"
 	"github.com/go-rdma/rdma/bench/internal/payload"
@@ -113,8 +114,11 @@ func WriteEcho(size settings.Size) Shape {
 	}
 }
 
+// spinUntil yields as verbs.CompletionQueue.Spin does.
 func (l *link) spinUntil(number byte) {
-	for l.arrived() != number { //nolint:revive // The device changes it.
+	for l.arrived() != number {
+		runtime.Gosched()
+		yieldThread()
 	}
 }
 

@@ -35,7 +35,7 @@ func (s Shape) On(way Way, callers uint) trial.Contender {
 		Name:  way.name,
 		Suits: func(r trial.Route) bool { return r.Transport == rdmanet.RDMA },
 		Serve: func(setup trial.Setup, fail func(error)) (trial.Address, error) {
-			c, err := way.open(callers)
+			c, err := way.open()
 			if err != nil {
 				return "", err
 			}
@@ -50,7 +50,7 @@ func (s Shape) On(way Way, callers uint) trial.Contender {
 			if err != nil {
 				return nil, err
 			}
-			c, err := way.open(callers)
+			c, err := way.open()
 			if err != nil {
 				return nil, err
 			}

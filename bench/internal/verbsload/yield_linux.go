@@ -1,0 +1,5 @@
+package verbsload
+
+import "golang.org/x/sys/unix"
+
+func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
