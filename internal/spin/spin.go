@@ -25,9 +25,11 @@ const (
 	// turn that a goroutine with real work has to wait.
 	maxYielding = 128
 
-	// tightPolls take a few microseconds, in which a peer that is polling too
-	// can answer, even one that yields.
-	tightPolls = 2500
+	// In tightTime a peer that is polling too can answer, even one that yields or
+	// is on another die. It is measured, since processors differ tenfold in how
+	// fast they poll. The clock is read after every tightPolls.
+	tightTime  = saving
+	tightPolls = 1500
 	// maxTightPause is the most waits that go without tight polling once it has failed.
 	maxTightPause = 256
 	// maxTightRun is the most waits in a row that end without a yield.
@@ -136,7 +138,7 @@ func (w *Waiter) pollTightly(p Poller) bool {
 		w.tightSkip--
 		return false
 	}
-	if !p.Ready(tightPolls) {
+	if !p.Ready(tightPolls) && !w.keepPolling(p) {
 		w.tightSkip = w.tightPause
 		w.tightPause = min(2*w.tightPause+1, maxTightPause)
 		return false
@@ -147,6 +149,15 @@ func (w *Waiter) pollTightly(p Poller) bool {
 		w.tightRun = 0
 		notePaying(now())
 		return w.pollYielding(p)
+	}
+	return true
+}
+
+func (w *Waiter) keepPolling(p Poller) bool {
+	for end := now() + min(tightTime, w.limit); !p.Ready(tightPolls); {
+		if now() > end {
+			return false
+		}
 	}
 	return true
 }

@@ -13,19 +13,23 @@ type peer struct {
 	sleep          time.Duration
 	calls          int
 	polled, parked int
-	tight          int
+	tight          int // waits
+	counted        bool
 }
 
 func (p *peer) Polling(on bool) {
 	if on {
 		p.polled++
-		p.calls = 0
+		p.calls, p.counted = 0, false
 	}
 }
 
 func (p *peer) Ready(n int) bool {
 	if n > 1 {
-		p.tight++
+		if !p.counted {
+			p.tight++
+		}
+		p.counted = true
 		return p.after == 0
 	}
 	p.calls++
