@@ -8,13 +8,16 @@ import (
 
 // Put starts to copy src to the peer's memory. It is done when the bytes are there.
 func (e *Endpoint) Put(dst Addr, src []byte, r *Request) error {
-	return e.access(framePut, dst, src, wordOp{}, r)
+	return e.access(framePut, &dst, src, &noWord, r)
 }
 
 // Get starts to copy the peer's memory to dst.
 func (e *Endpoint) Get(dst []byte, src Addr, r *Request) error {
-	return e.access(frameGet, src, dst, wordOp{}, r)
+	return e.access(frameGet, &src, dst, &noWord, r)
 }
+
+// noWord is the atomic operation of a Put or a Get.
+var noWord wordOp
 
 func (k frameKind) needs() Rights {
 	switch k {
@@ -27,7 +30,7 @@ func (k frameKind) needs() Rights {
 	}
 }
 
-func (e *Endpoint) access(kind frameKind, at Addr, data []byte, word wordOp, r *Request) error {
+func (e *Endpoint) access(kind frameKind, at *Addr, data []byte, word *wordOp, r *Request) error {
 	if err := r.usable(); err != nil {
 		return err
 	}
@@ -61,7 +64,7 @@ func (e *Endpoint) access(kind frameKind, at Addr, data []byte, word wordOp, r *
 		return cmp.Or(e.err, ErrRevoked)
 	}
 	r = e.begin(r, data)
-	r.access, r.offset, r.word, r.left, r.local = kind, at.Offset, word, n, local
+	r.access, r.offset, r.word, r.left, r.local = kind, at.Offset, *word, n, local
 	e.track(r)
 	e.start(r, w)
 	return nil

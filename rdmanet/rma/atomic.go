@@ -48,7 +48,7 @@ func (a Atomic[T]) Start(op Op, operand, comparand T, r *Request) error {
 	if !w.valid() {
 		return fmt.Errorf("%w: %d is no Op", ErrOutOfRange, op)
 	}
-	return a.endpoint.access(frameAtomic, a.at, nil, w, r)
+	return a.endpoint.access(frameAtomic, &a.at, nil, &w, r)
 }
 
 // Old returns the value that the word had before r's operation, which has succeeded.

@@ -47,6 +47,7 @@ type Endpoint struct {
 	// them takes mu first.
 	mapping sync.RWMutex
 	windows map[exposureID]*window // nil once the endpoint has ended
+	recent  [recentWindows]*window // by their ids
 
 	mu           sync.Mutex
 	err          error // why the endpoint has ended or is ending
@@ -94,7 +95,7 @@ func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, er
 	e.active.init(e.runHandler)
 	if e.tap != nil {
 		e.progress.waiter = spin.NewWaiter(e.tap.Spin())
-		e.tryRead = func(p []byte) (int, error) { return e.tap.TryRead(p), nil }
+		e.tryRead = func(p []byte) (int, error) { return e.tap.TryRead(p, pollCost), nil }
 		e.files, e.device = shm.FilesOf(e.tap.Link()), newDevice(e)
 	}
 	if err := e.greet(ctx); err != nil {

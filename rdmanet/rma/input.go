@@ -19,11 +19,10 @@ type input struct {
 }
 
 // readOnce calls read once, and handles all that is complete then.
-func (in *input) readOnce(read func([]byte) (int, error)) error {
+func (in *input) readOnce(read func([]byte) (int, error)) (n int, err error) {
 	if in.err != nil {
-		return in.err
+		return 0, in.err
 	}
-	var n int
 	if in.start == in.end && len(in.target) >= MaxActiveMessage/4 {
 		n, in.err = read(in.target)
 		in.target, in.missing = in.target[n:], in.missing-n
@@ -40,7 +39,7 @@ func (in *input) readOnce(read func([]byte) (int, error)) error {
 		in.err = cmp.Or(in.parse(), in.err)
 		e.mu.Unlock()
 	}
-	return in.err
+	return n, in.err
 }
 
 func (in *input) parse() error {

@@ -48,7 +48,7 @@ const (
 
 func (o *output) send(f frame) {
 	f.length = uint32(len(f.payload))
-	if tap := o.endpoint.tap; tap != nil && !o.writing && o.endpoint.err == nil && f.length <= MaxActiveMessage {
+	if tap := o.endpoint.tap; tap != nil && !o.writing && o.endpoint.err == nil {
 		if f.encode(&o.head); tap.TryWrite(o.head[:], f.payload) {
 			o.retire(&f, nil)
 			return

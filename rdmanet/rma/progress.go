@@ -38,7 +38,7 @@ func (p *progress) serve() error {
 	defer timer.Stop()
 	for {
 		p.reading.Lock()
-		err := p.endpoint.input.readOnce(p.endpoint.conn.Read)
+		_, err := p.endpoint.input.readOnce(p.endpoint.conn.Read)
 		p.reading.Unlock()
 		if err != nil {
 			return err
@@ -54,17 +54,18 @@ func (p *progress) serve() error {
 	}
 }
 
-// pollOnce does what can be done without blocking.
-func (p *progress) pollOnce() {
+// pollOnce does what can be done without blocking, and reports whether bytes came.
+func (p *progress) pollOnce() (advanced bool) {
 	e := p.endpoint
 	if e.tap == nil || !e.tap.OnRings() {
-		return
+		return false
 	}
 	if !p.polled.Load() {
 		p.polled.Store(true)
 	}
 	if p.reading.TryLock() {
-		err := e.input.readOnce(e.tryRead)
+		n, err := e.input.readOnce(e.tryRead)
+		advanced = n > 0
 		p.reading.Unlock()
 		if err != nil {
 			e.fail(err)
@@ -72,6 +73,7 @@ func (p *progress) pollOnce() {
 	} else if e.device != nil {
 		e.device.link.Poll()
 	}
+	return advanced
 }
 
 // wait returns when r is done, when ctx has ended, or for no reason.
@@ -86,13 +88,14 @@ func (p *progress) wait(ctx context.Context, r *Request) {
 	p.polling.Unlock()
 }
 
-// pollCost is about how many looks at memory take as long as pollOnce.
-const pollCost = 16
+// pollCost is how many looks at memory pollOnce takes, to spread the cost of its locks.
+const pollCost = 48
 
-// Ready implements spin.Poller.
+// Ready implements spin.Poller. Any bytes end a wait, since they show that polling
+// pays, however many more the request needs.
 func (p *progress) Ready(n int) bool {
 	for ; n > 0; n -= pollCost {
-		if p.pollOnce(); !p.request.pending.Load() {
+		if p.pollOnce() || !p.request.pending.Load() {
 			return true
 		}
 	}

@@ -113,7 +113,7 @@ func (e *Endpoint) match(r *Request, a arrival, small []byte) {
 		e.received(r)
 		return
 	}
-	w, err := e.find(a.place, Read, len(r.data))
+	w, err := e.find(&a.place, Read, len(r.data))
 	switch {
 	case len(r.data) == 0:
 		e.fetched(r, nil)

@@ -21,6 +21,9 @@ type window struct {
 	revoked bool
 }
 
+// recentWindows is how many are found without hashing.
+const recentWindows = 16
+
 func (e *Endpoint) onExpose(h *header) error {
 	w := &window{id: exposureID(h.id), size: int64(h.a), rights: Rights(h.detail)}
 	// Revocations that did not wait may still be on their way.
@@ -34,7 +37,7 @@ func (e *Endpoint) onExpose(h *header) error {
 		w.memory, _ = e.files.Map(shm.FileID(h.b), padded(int(w.size)), w.rights.writes()) // or the agent stands in
 	}
 	e.mapping.Lock()
-	e.windows[w.id] = w
+	e.windows[w.id], e.recent[w.id%recentWindows] = w, w
 	e.mapping.Unlock()
 	e.acknowledge(frameExpose, w)
 	return nil
@@ -51,6 +54,7 @@ func (e *Endpoint) onRevoke(h *header) error {
 	}
 	e.mapping.Lock()
 	delete(e.windows, w.id)
+	e.recent[w.id%recentWindows] = nil
 	w.unmap()
 	e.mapping.Unlock()
 	w.revoked = true
@@ -79,15 +83,18 @@ func (e *Endpoint) closeWindows() {
 	for _, w := range e.windows {
 		w.unmap()
 	}
-	e.windows = nil
+	e.windows, e.recent = nil, [recentWindows]*window{}
 }
 
 // find returns the window for an access. The caller holds either lock.
-func (e *Endpoint) find(at Addr, needs Rights, n int) (*window, error) {
+func (e *Endpoint) find(at *Addr, needs Rights, n int) (*window, error) {
 	if at.Key.owner != e.peer.id {
 		return nil, ErrForeignKey
 	}
-	w := e.windows[at.Key.id]
+	w := e.recent[at.Key.id%recentWindows]
+	if w == nil || w.id != at.Key.id {
+		w = e.windows[at.Key.id]
+	}
 	switch {
 	case e.windows == nil:
 		return nil, e.err // which was set for good before
@@ -103,6 +110,6 @@ func (e *Endpoint) find(at Addr, needs Rights, n int) (*window, error) {
 func (e *Endpoint) Direct(key Key) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	w, err := e.find(key.At(0), accessRights, 0)
+	w, err := e.find(&Addr{Key: key}, accessRights, 0)
 	return err == nil && (w.memory != nil || w.remote != nil && !e.device.stopped)
 }
