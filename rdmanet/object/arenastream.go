@@ -1,0 +1,117 @@
+package object
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net"
+	"reflect"
+	"sync"
+)
+
+// ArenaSender sends arenas whose root is a T to an [ArenaReceiver]. It is safe for
+// concurrent use.
+type ArenaSender[T any] struct {
+	mu      sync.Mutex
+	conn    net.Conn
+	layout  *layout
+	greeted bool
+	err     error
+}
+
+// NewArenaSender returns a sender that writes to c, and never reads or closes it.
+func NewArenaSender[T any](c net.Conn) *ArenaSender[T] {
+	s := &ArenaSender[T]{conn: c}
+	s.layout, s.err = layoutOf(reflect.TypeFor[T]())
+	return s
+}
+
+// Send sends the bytes that a has in use, as one block, after clearing their
+// padding. An error of the connection ends the stream.
+func (s *ArenaSender[T]) Send(a *Arena, root Ref[T]) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.err != nil {
+		return s.err
+	}
+	block, err := a.block(root.at, s.layout)
+	if err != nil {
+		return err
+	}
+	if !s.greeted {
+		s.greeted = true
+		_, s.err = s.conn.Write(s.layout.preamble)
+	}
+	if s.err == nil {
+		_, s.err = s.conn.Write(block)
+	}
+	return s.err
+}
+
+// ArenaReceiver receives the arenas of an [ArenaSender]. It is safe for concurrent use.
+type ArenaReceiver[T any] struct {
+	mu      sync.Mutex
+	conn    net.Conn
+	layout  *layout
+	greeted bool
+	err     error
+	header  [headerSize]byte
+	have    int // bytes of the next preamble or header
+}
+
+// NewArenaReceiver returns a receiver that reads from c, and never writes or closes it.
+func NewArenaReceiver[T any](c net.Conn) *ArenaReceiver[T] {
+	r := &ArenaReceiver[T]{conn: c}
+	r.layout, r.err = layoutOf(reflect.TypeFor[T]())
+	return r
+}
+
+// Receive replaces the contents of into with the next arena's, and returns the
+// root. Views of into go on working, so a steady exchange allocates nothing. It
+// returns io.EOF if the stream has ended between two arenas.
+//
+// After [ErrTooLarge] it can be called again with a larger arena, and so it can
+// after a deadline that passed before the arena began to arrive. Any other error
+// ends the stream.
+func (r *ArenaReceiver[T]) Receive(into *Arena) (Ref[T], error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if into == nil || into.words == nil {
+		return Ref[T]{}, errNoArena
+	}
+	if err := r.awaitHeader(); err != nil {
+		return Ref[T]{}, err
+	}
+	size, root, err := readHeader(&r.header)
+	if err == nil {
+		if size > len(into.memory()) {
+			return Ref[T]{}, fmt.Errorf("%w: the next arena has %d bytes, and this one holds %d; receive into a larger one", ErrTooLarge, size, len(into.memory()))
+		}
+		into.Reset()
+		_, err = io.ReadFull(r.conn, into.memory()[headerSize:size])
+	}
+	if r.err = cutShort(err); r.err != nil {
+		return Ref[T]{}, r.err
+	}
+	r.have, into.words = 0, into.words[:size/wordSize]
+	return Ref[T]{at: root}, nil
+}
+
+// awaitHeader fills r.header with that of the next arena.
+func (r *ArenaReceiver[T]) awaitHeader() error {
+	for r.err == nil {
+		n, err := io.ReadFull(r.conn, r.header[r.have:])
+		switch r.have += n; {
+		case err != nil && r.have == 0:
+			return err
+		case err != nil:
+			r.err = cutShort(err)
+		case r.greeted:
+			return nil
+		default: // a preamble starts with as many bytes as a header has
+			r.err = r.layout.readPreamble(io.MultiReader(bytes.NewReader(r.header[:]), r.conn))
+			r.greeted, r.have = true, 0
+		}
+	}
+	return r.err
+}

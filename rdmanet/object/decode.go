@@ -1,0 +1,300 @@
+package object
+
+import (
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"sync"
+	"unsafe"
+)
+
+var errWithdrawn = errors.New("the sender has withdrawn the value")
+
+var bytePlan = sync.OnceValue(func() *plan {
+	p, _ := planOf(reflect.TypeFor[byte]())
+	return p
+})
+
+// decoder mirrors the encoder. It fills memory that is zero, or has no pointers.
+// Every pointer that it stores is one that it has allocated with the right type.
+type decoder struct {
+	in      input
+	catalog catalog
+	defined []*concrete
+	words   map[holding]unsafe.Pointer // the first word of such an interface
+	spent   cost                       // by earlier values
+	zone    zone
+	scratch [16]byte
+
+	// Of the present value.
+	tree        bool
+	cost, limit cost
+	paid        cost // up to here, cost needs no check
+	run         int  // new references that have no marker
+	heaps       perPlan[heap]
+	strings     heap
+	backlog     backlog
+}
+
+type holding struct {
+	holder *plan
+	held   *concrete
+}
+
+func (d *decoder) charge(c cost) {
+	if d.cost += c; d.cost > d.paid {
+		d.pay()
+	}
+}
+
+func (d *decoder) pay() {
+	if d.cost > d.limit {
+		fail(fmt.Errorf("%w: the value takes over %d bytes; raise MaxSize on both sides, or send it in parts", ErrTooLarge, d.limit))
+	}
+	d.in.readAhead(bytesFor(d.spent + d.cost))
+	d.paid = min(d.limit, freeMemory+memoryPerByte*cost(d.in.received())-d.spent)
+}
+
+// finish ends a value, or one that was withdrawn.
+func (d *decoder) finish() {
+	if d.run > 0 {
+		corrupt("a marker counts more references than there are")
+	}
+	d.in.skip(d.in.number())
+}
+
+// forget lets go of the present value.
+func (d *decoder) forget() {
+	d.spent += d.cost
+	d.cost, d.paid, d.strings = 0, 0, heap{}
+	d.backlog.reset()
+	for _, h := range d.heaps.all {
+		h.reset()
+	}
+}
+
+func (d *decoder) values(p *plan, at unsafe.Pointer, n int, l level) {
+	if p.dense {
+		d.in.bytes(bytesAt(at, n*p.size))
+	}
+	for i := 0; i < n && !p.dense && len(p.steps) > 0; i++ {
+		for j := range p.steps {
+			s := &p.steps[j]
+			switch part := unsafe.Add(at, i*p.size+s.offset); s.form {
+			case formFlat:
+				d.in.bytes(bytesAt(part, s.count))
+			case formArray:
+				d.values(s.plan, part, s.count, l)
+			case formString:
+				*(*string)(part) = d.string()
+			case formPointer:
+				d.pointer(s.plan, (*unsafe.Pointer)(part), l)
+			case formSlice:
+				d.slice(s.plan, (*sliceWords)(part), l)
+			case formMap:
+				d.table(s.plan, (*unsafe.Pointer)(part), l)
+			case formInterface:
+				d.dynamic(s.plan, (*interfaceWords)(part), l)
+			case formTime:
+				d.time(part)
+			case formAddr:
+				d.addr(part)
+			}
+		}
+	}
+	if p.bools != nil && !p.validBools(at, n) {
+		corrupt("a bool is neither true nor false")
+	}
+}
+
+// code returns a number that may say that the value is withdrawn.
+func (d *decoder) code() uint64 {
+	n := d.in.number()
+	if n == withdrawn {
+		fail(errWithdrawn)
+	}
+	return n
+}
+
+func (d *decoder) string() string {
+	n := d.code() - 1
+	if n == 0 {
+		return ""
+	}
+	d.charge(times(n, 1))
+	b := bytesAt(d.strings.take(bytePlan(), int(n)), int(n))
+	d.in.bytes(b)
+	return unsafe.String(&b[0], len(b))
+}
+
+// text returns a string that is no part of the value.
+func (d *decoder) text(longest int) string {
+	n := d.code() - 1
+	if n > uint64(longest) {
+		corrupt("a name or a description is too long")
+	}
+	return d.in.text(int(n))
+}
+
+// marker returns markNil, markRepeat or markNew.
+func (d *decoder) marker() byte {
+	if d.run > 0 {
+		d.run--
+		return markNew
+	}
+	m := d.in.byte()
+	switch {
+	case m == withdrawn:
+		fail(errWithdrawn)
+	case m == markRepeat && d.tree:
+		corrupt("a tree repeats a reference")
+	case m >= markNew:
+		d.run = int(m - markNew)
+		return markNew
+	}
+	return m
+}
+
+func (d *decoder) pointer(p *plan, slot *unsafe.Pointer, l level) {
+	switch d.marker() {
+	case markRepeat:
+		*slot = d.heaps.of(p).earlier(p.elem, d.in.number())
+	case markNew:
+		d.charge(p.pointerCost())
+		at := d.heaps.of(p).next(p.elem)
+		if *slot = at; l.depth < maxDepth {
+			d.values(p.elem, at, 1, level{depth: l.depth + 1})
+		} else {
+			d.follow(referent{plan: p.elem, at: at, n: 1}, l)
+		}
+	}
+}
+
+func (d *decoder) slice(p *plan, slot *sliceWords, l level) {
+	var r referent
+	switch h := d.heaps.of(p); d.marker() {
+	case markRepeat:
+		r = h.earlierWhole(d.in.number())
+	case markNew:
+		n := d.in.number()
+		d.charge(p.sliceCost(n))
+		r = referent{plan: p.elem, at: h.take(p.elem, int(n)), n: int(n)}
+		d.meet(h, r, l)
+	}
+	*slot = sliceWords{data: r.at, len: r.n, cap: r.n}
+}
+
+func (d *decoder) table(p *plan, slot *unsafe.Pointer, l level) {
+	switch h := d.heaps.of(p); d.marker() {
+	case markRepeat:
+		*slot = h.earlierWhole(d.in.number()).at
+	case markNew:
+		n := d.in.number()
+		d.charge(p.mapCost(n))
+		*slot = reflect.MakeMapWithSize(p.typ, int(n)).UnsafePointer()
+		d.meet(h, referent{plan: p, at: *slot, n: int(n), isMap: true}, l)
+	}
+}
+
+func (d *decoder) meet(h *heap, r referent, l level) {
+	if !d.tree {
+		h.whole = append(h.whole, r)
+	}
+	d.follow(r, l)
+}
+
+func (d *decoder) follow(r referent, l level) {
+	if l.depth < maxDepth {
+		d.visit(r, level{depth: l.depth + 1})
+	} else {
+		d.backlog.next = append(d.backlog.next, r)
+	}
+}
+
+func (d *decoder) visit(r referent, l level) {
+	switch {
+	case r.n == 0:
+	case r.isMap:
+		d.entries(r.plan, r.at, r.n, l)
+	default:
+		d.values(r.plan, r.at, r.n, l)
+	}
+}
+
+func (d *decoder) entries(p *plan, at unsafe.Pointer, n int, l level) {
+	m := reflect.NewAt(p.typ, unsafe.Pointer(&at)).Elem()
+	key, elem := reflect.New(p.typ.Key()), reflect.New(p.typ.Elem())
+	for range n {
+		key.Elem().SetZero()
+		elem.Elem().SetZero()
+		d.values(p.key, key.UnsafePointer(), 1, level{depth: l.depth, inKey: true})
+		d.values(p.elem, elem.UnsafePointer(), 1, l)
+		m.SetMapIndex(key.Elem(), elem.Elem())
+	}
+}
+
+func (d *decoder) dynamic(p *plan, slot *interfaceWords, l level) {
+	c := d.tag()
+	if c == nil {
+		return
+	}
+	if l.inKey && (l.depth >= maxKeyDepth || !c.typ.Comparable()) {
+		corrupt("a map's key cannot be hashed")
+	}
+	d.charge(c.cost())
+	if slot.typ = d.word(holding{holder: p, held: c}); c.direct {
+		d.values(c.plan, unsafe.Pointer(&slot.data), 1, l)
+		return
+	}
+	if slot.data = allocate(c.plan, 1); l.inKey {
+		d.values(c.plan, slot.data, 1, level{depth: l.depth + 1, inKey: true})
+	} else {
+		d.follow(referent{plan: c.plan, at: slot.data, n: 1}, l)
+	}
+}
+
+// tag returns the type that an interface holds, or nil.
+func (d *decoder) tag() *concrete {
+	switch tag := d.code(); {
+	case tag == tagNil:
+		return nil
+	case tag == tagDefine:
+		return d.define()
+	case tag-tagFirst >= uint64(len(d.defined)):
+		corrupt("an interface holds a type that has not been defined")
+		return nil
+	default:
+		return d.defined[tag-tagFirst]
+	}
+}
+
+func (d *decoder) define() *concrete {
+	name := d.text(maxName)
+	c := registry().named(name)
+	if c == nil {
+		fail(fmt.Errorf("%w: the sender's %q; call object.Register with that name here too", ErrUnregistered, name))
+	}
+	if slices.Contains(d.defined, c) {
+		corrupt("a type is defined twice")
+	}
+	if err := d.catalog.describe(c.typ).compare(d.text(maxDescription)); err != nil {
+		fail(err)
+	}
+	d.defined = append(d.defined, c)
+	return c
+}
+
+func (d *decoder) word(h holding) unsafe.Pointer {
+	word, known := d.words[h]
+	if !known {
+		if !h.held.typ.Implements(h.holder.typ) {
+			fail(fmt.Errorf("%w: here %v does not implement %v; build both from one definition", ErrMismatch, h.held.typ, h.holder.typ))
+		}
+		sample := reflect.New(h.holder.typ)
+		sample.Elem().Set(reflect.Zero(h.held.typ))
+		word = (*interfaceWords)(sample.UnsafePointer()).typ
+		d.words[h] = word
+	}
+	return word
+}

@@ -1,0 +1,39 @@
+package object
+
+import (
+	"errors"
+	"fmt"
+)
+
+// The errors of this package wrap one of these, or the connection's. Test for
+// them with [errors.Is].
+var (
+	ErrUnsupported  = errors.New("object: the type cannot travel")
+	ErrUnregistered = errors.New("object: an interface holds a type that is not registered")
+	ErrMismatch     = errors.New("object: the two sides differ")
+	ErrCorrupt      = errors.New("object: corrupt data")
+	ErrTooLarge     = errors.New("object: too large")
+	ErrBadReference = errors.New("object: the reference is nil, or leads to no value of its type in this arena")
+)
+
+// failure carries an error up from the depths of a walk.
+type failure struct{ err error }
+
+func fail(err error) { panic(failure{err}) }
+
+func corrupt(what string) { fail(fmt.Errorf("%w: %s", ErrCorrupt, what)) }
+
+// attempt returns the error that walk fails with.
+func attempt(walk func()) (err error) {
+	defer func() {
+		switch r := recover().(type) {
+		case nil:
+		case failure:
+			err = r.err
+		default:
+			panic(r)
+		}
+	}()
+	walk()
+	return nil
+}

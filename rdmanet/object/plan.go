@@ -1,0 +1,254 @@
+package object
+
+import (
+	"fmt"
+	"maps"
+	"reflect"
+	"strings"
+	"sync"
+	"time"
+	"unsafe"
+)
+
+// plan says how values of one type travel.
+type plan struct {
+	typ   reflect.Type
+	array reflect.Type // a slice of typ, to allocate with
+	size  int
+	index int // among all plans of the process
+
+	steps []step // in the order of their offsets; the gaps are padding
+	dense bool   // one flat step covers it all
+	bools []span
+
+	elem, key *plan // of a pointer, a slice or a map
+}
+
+type form uint8
+
+const (
+	formFlat form = iota // bytes without pointers
+	formArray
+	formString
+	formPointer
+	formSlice
+	formMap
+	formInterface
+	formTime
+	formAddr
+)
+
+// step is a part of a value.
+type step struct {
+	form   form
+	offset int
+	count  int   // bytes if it is flat, elements if it is an array
+	plan   *plan // of an array's elements, and otherwise of the part itself
+}
+
+// span is count bytes, each stride after the last.
+type span struct{ offset, count, stride int }
+
+var plans struct {
+	mu    sync.Mutex
+	known map[reflect.Type]*plan
+}
+
+// planOf works out the plans of t and of all that it refers to, once.
+func planOf(t reflect.Type) (p *plan, err error) {
+	plans.mu.Lock()
+	defer plans.mu.Unlock()
+	b := planner{made: map[reflect.Type]*plan{}}
+	err = attempt(func() {
+		p = b.plan(t, t.String())
+		for i := 0; i < len(b.later); i++ {
+			b.later[i]()
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	if plans.known == nil {
+		plans.known = map[reflect.Type]*plan{}
+	}
+	maps.Copy(plans.known, b.made)
+	return p, nil
+}
+
+type planner struct {
+	made map[reflect.Type]*plan
+	// What a reference leads to is planned later, so that every struct is
+	// complete before another takes in its steps.
+	later []func()
+}
+
+// unnamed gives references that convert to each other one type, and so one identity.
+func unnamed(t reflect.Type) reflect.Type {
+	switch {
+	case t.Name() == "":
+		return t
+	case t.Kind() == reflect.Pointer:
+		return reflect.PointerTo(t.Elem())
+	case t.Kind() == reflect.Slice:
+		return reflect.SliceOf(t.Elem())
+	case t.Kind() == reflect.Map:
+		return reflect.MapOf(t.Key(), t.Elem())
+	}
+	return t
+}
+
+func (b *planner) plan(t reflect.Type, path string) *plan {
+	t = unnamed(t)
+	if p := plans.known[t]; p != nil {
+		return p
+	}
+	if p := b.made[t]; p != nil {
+		return p
+	}
+	p := &plan{typ: t, array: reflect.SliceOf(t), size: int(t.Size()), index: len(plans.known) + len(b.made)}
+	b.made[t] = p
+	if why := refusal(t); why != "" {
+		fail(fmt.Errorf("%w: %s is a %v; %s", ErrUnsupported, path, t, why))
+	}
+	switch f, whole := formOf(t); {
+	case whole:
+		p.steps = []step{{form: f, count: p.size, plan: p}}
+		b.planReferents(p, path)
+	case t.Kind() == reflect.Struct:
+		for field := range t.Fields() {
+			if field.Name != "_" {
+				p.include(b.plan(field.Type, path+"."+field.Name), int(field.Offset))
+			}
+		}
+	case t.Len() > 0:
+		p.repeat(b.plan(t.Elem(), path+"[]"), t.Len())
+	}
+	if t.Kind() == reflect.Bool {
+		p.bools = []span{{count: 1, stride: 1}}
+	}
+	p.dense = len(p.steps) == 1 && p.steps[0].form == formFlat && p.steps[0].count == p.size
+	return p
+}
+
+// refusal returns the remedy for a type that cannot travel.
+func refusal(t reflect.Type) string {
+	switch k := t.Kind(); {
+	case k == reflect.Func, k == reflect.Chan, k == reflect.UnsafePointer:
+		return "keep it out of the type that is sent"
+	case t == reflect.TypeFor[time.Location]():
+		return "send its name"
+	case t.PkgPath() == "unique" && strings.HasPrefix(t.Name(), "Handle["):
+		return "send its value"
+	}
+	return ""
+}
+
+// formOf returns the form of a type that is one step, and not made of other types' steps.
+func formOf(t reflect.Type) (f form, whole bool) {
+	switch t.Kind() {
+	case reflect.Struct:
+		return opaqueForm(t)
+	case reflect.Array:
+		return formArray, false
+	case reflect.String:
+		return formString, true
+	case reflect.Pointer:
+		return formPointer, true
+	case reflect.Slice:
+		return formSlice, true
+	case reflect.Map:
+		return formMap, true
+	case reflect.Interface:
+		return formInterface, true
+	default:
+		return formFlat, true
+	}
+}
+
+func (b *planner) planReferents(p *plan, path string) {
+	switch p.steps[0].form {
+	case formPointer:
+		b.later = append(b.later, func() { p.elem = b.plan(p.typ.Elem(), path) })
+	case formSlice:
+		b.later = append(b.later, func() { p.elem = b.plan(p.typ.Elem(), path+"[]") })
+	case formMap:
+		b.later = append(b.later, func() { p.key, p.elem = b.plan(p.typ.Key(), path+"[key]"), b.plan(p.typ.Elem(), path+"[]") })
+	default:
+	}
+}
+
+// include takes in the steps of a field.
+func (p *plan) include(field *plan, offset int) {
+	for _, s := range field.steps {
+		s.offset += offset
+		if n := len(p.steps) - 1; n >= 0 && s.form == formFlat && p.steps[n].form == formFlat && p.steps[n].offset+p.steps[n].count == s.offset {
+			p.steps[n].count += s.count
+		} else {
+			p.steps = append(p.steps, s)
+		}
+	}
+	for _, s := range field.bools {
+		s.offset += offset
+		p.bools = append(p.bools, s)
+	}
+}
+
+// repeat makes p the plan of an array.
+func (p *plan) repeat(elem *plan, n int) {
+	switch {
+	case elem.dense:
+		p.steps = []step{{form: formFlat, count: p.size}}
+	case len(elem.steps) > 0:
+		p.steps = []step{{form: formArray, count: n, plan: elem}}
+	}
+	for _, s := range elem.bools {
+		for i := range s.count {
+			p.bools = append(p.bools, span{offset: s.offset + i*s.stride, count: n, stride: elem.size})
+		}
+	}
+}
+
+// validBools reports whether every bool in n values is true or false. Compiled
+// code counts on that.
+func (p *plan) validBools(at unsafe.Pointer, n int) bool {
+	var all byte
+	for _, s := range p.bools {
+		for i := range n {
+			for j := range s.count {
+				all |= *(*byte)(unsafe.Add(at, i*p.size+s.offset+j*s.stride))
+			}
+		}
+	}
+	return all <= 1
+}
+
+func bytesAt(at unsafe.Pointer, n int) []byte { return unsafe.Slice((*byte)(at), n) }
+
+// sliceWords and interfaceWords are how the compiler lays those out.
+type (
+	sliceWords struct {
+		data     unsafe.Pointer
+		len, cap int
+	}
+	interfaceWords struct{ typ, data unsafe.Pointer }
+)
+
+// perPlan holds one S for each plan that a stream has met.
+type perPlan[S any] struct {
+	byIndex []*S
+	all     []*S
+}
+
+func (t *perPlan[S]) of(p *plan) *S {
+	if p.index < len(t.byIndex) && t.byIndex[p.index] != nil {
+		return t.byIndex[p.index]
+	}
+	return t.add(p)
+}
+
+func (t *perPlan[S]) add(p *plan) *S {
+	s := new(S)
+	t.byIndex = append(t.byIndex, make([]*S, max(0, p.index+1-len(t.byIndex)))...)
+	t.byIndex[p.index], t.all = s, append(t.all, s)
+	return s
+}

@@ -1,0 +1,105 @@
+package object
+
+import (
+	"cmp"
+	"errors"
+	"io"
+	"net"
+	"reflect"
+	"sync"
+	"unsafe"
+
+	"github.com/go-rdma/rdma/conn"
+)
+
+// Receiver receives the values of a [Sender]. It is safe for concurrent use, but
+// its field must not change during a Receive.
+type Receiver[T any] struct {
+	// MaxSize is the most memory, in bytes, that one value may take. Zero means
+	// [DefaultMaxSize].
+	MaxSize int64
+
+	mu      sync.Mutex
+	err     error
+	plan    *plan
+	decoder decoder
+	root    *T
+}
+
+// NewReceiver returns a receiver that reads from c, and never writes or closes it.
+// It may read beyond the value that it returns.
+func NewReceiver[T any](c net.Conn) *Receiver[T] {
+	r := &Receiver[T]{root: new(T)}
+	r.decoder.in = input{conn: c, tap: conn.TapOf(c)}
+	r.decoder.words = map[holding]unsafe.Pointer{}
+	r.plan, r.err = planOf(reflect.TypeFor[T]())
+	return r
+}
+
+// Receive returns the next value, or io.EOF if the stream has ended between two.
+//
+// After a deadline that passed before the value began to arrive, it can be called
+// again. Any other error ends the stream.
+func (r *Receiver[T]) Receive() (T, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var zero T
+	for d := &r.decoder; r.err == nil; {
+		start := d.in.consumed()
+		err := d.receive(reflect.TypeFor[T](), r.plan, unsafe.Pointer(r.root), limitOf(r.MaxSize))
+		v := *r.root
+		switch *r.root = zero; {
+		case err == nil:
+			return v, nil
+		case errors.Is(err, errWithdrawn):
+		case d.in.consumed() == start:
+			return zero, err
+		default:
+			r.err = cutShort(err)
+		}
+	}
+	return zero, r.err
+}
+
+// cutShort is for an error in the middle of a value.
+func cutShort(err error) error {
+	if err == io.EOF {
+		return io.ErrUnexpectedEOF
+	}
+	return err
+}
+
+func (d *decoder) receive(t reflect.Type, p *plan, root unsafe.Pointer, limit cost) error {
+	defer d.forget()
+	defer d.in.rest()
+	d.limit = limit
+	err := attempt(func() {
+		if d.in.consumed() == 0 {
+			d.readPreamble(t)
+		}
+		start := d.in.byte()
+		if start != startGraph && start != startTree {
+			corrupt("a value does not start as one")
+		}
+		d.tree = start == startTree
+		d.charge(cost(p.size))
+		d.values(p, root, 1, level{})
+		d.backlog.drain(d.visit)
+		d.finish()
+	})
+	if errors.Is(err, errWithdrawn) {
+		return cmp.Or(attempt(d.finish), err)
+	}
+	return err
+}
+
+func (d *decoder) readPreamble(t reflect.Type) {
+	d.in.bytes(d.scratch[:])
+	length, err := checkPreamble(&d.scratch, graphs)
+	if err == nil {
+		err = d.catalog.describe(t).compare(d.in.text(length))
+	}
+	if err != nil {
+		fail(err)
+	}
+}
