@@ -11,7 +11,7 @@ import (
 
 // All returns the workloads of every suite.
 func All() []trial.Workload {
-	return slices.Concat(connections(), oneSided(), typedVerbs())
+	return slices.Concat(connections(), oneSided(), typedVerbs(), objects())
 }
 
 // Find returns one contender of one workload.
