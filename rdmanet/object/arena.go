@@ -61,6 +61,14 @@ func NewArena(capacity int) (*Arena, error) {
 // ArenaIn returns an empty arena in the given memory, such as an rma region's. It
 // must start at a multiple of 8, and the arena uses up to 4 GiB of it.
 func ArenaIn(memory []byte) (*Arena, error) {
+	a, err := arenaOver(memory)
+	if err == nil {
+		clear(a.words) // so that the nil reference finds no label
+	}
+	return a, err
+}
+
+func arenaOver(memory []byte) (*Arena, error) {
 	at := unsafe.Pointer(unsafe.SliceData(memory))
 	if len(memory) < headerSize || uintptr(at)%wordSize != 0 {
 		return nil, fmt.Errorf("object: an arena in %d bytes at %p; want at least %d, at a multiple of %d", len(memory), at, headerSize, wordSize)

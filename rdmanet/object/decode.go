@@ -75,19 +75,32 @@ func (d *decoder) forget() {
 }
 
 func (d *decoder) values(p *plan, at unsafe.Pointer, n int, l level) {
-	if p.dense {
+	switch {
+	case p.dense:
 		d.in.bytes(bytesAt(at, n*p.size))
+	case p.pointsToLeaf() && l.depth < maxDepth:
+		d.leaves(p, unsafe.Slice((*unsafe.Pointer)(at), n), l)
+	case len(p.steps) > 0:
+		d.steps(p, at, n, l)
 	}
-	for i := 0; i < n && !p.dense && len(p.steps) > 0; i++ {
+	if p.bools != nil && !p.validBools(at, n) {
+		corrupt("a bool is neither true nor false")
+	}
+}
+
+func (d *decoder) steps(p *plan, at unsafe.Pointer, n int, l level) {
+	for i := range n {
 		for j := range p.steps {
 			s := &p.steps[j]
 			switch part := unsafe.Add(at, i*p.size+s.offset); s.form {
 			case formFlat:
-				d.in.bytes(bytesAt(part, s.count))
+				if !d.in.short(part, s.count) {
+					d.in.bytes(bytesAt(part, s.count))
+				}
 			case formArray:
 				d.values(s.plan, part, s.count, l)
 			case formString:
-				*(*string)(part) = d.string()
+				d.shortString((*string)(part))
 			case formPointer:
 				d.pointer(s.plan, (*unsafe.Pointer)(part), l)
 			case formSlice:
@@ -102,9 +115,6 @@ func (d *decoder) values(p *plan, at unsafe.Pointer, n int, l level) {
 				d.addr(part)
 			}
 		}
-	}
-	if p.bools != nil && !p.validBools(at, n) {
-		corrupt("a bool is neither true nor false")
 	}
 }
 

@@ -61,20 +61,29 @@ func (e *encoder) forget() {
 }
 
 func (e *encoder) values(p *plan, at unsafe.Pointer, n int, l level) {
-	if p.dense {
+	switch {
+	case p.dense:
 		e.out.bytes(bytesAt(at, n*p.size))
-		return
+	case p.pointsToLeaf() && l.depth < maxDepth:
+		e.leaves(p, unsafe.Slice((*unsafe.Pointer)(at), n), l)
+	case len(p.steps) > 0:
+		e.steps(p, at, n, l)
 	}
-	for i := 0; i < n && len(p.steps) > 0; i++ {
+}
+
+func (e *encoder) steps(p *plan, at unsafe.Pointer, n int, l level) {
+	for i := range n {
 		for j := range p.steps {
 			s := &p.steps[j]
 			switch part := unsafe.Add(at, i*p.size+s.offset); s.form {
 			case formFlat:
-				e.out.bytes(bytesAt(part, s.count))
+				if !e.out.short(part, s.count) {
+					e.out.bytes(bytesAt(part, s.count))
+				}
 			case formArray:
 				e.values(s.plan, part, s.count, l)
 			case formString:
-				e.string(*(*string)(part))
+				e.shortString(*(*string)(part))
 			case formPointer:
 				e.pointer(s.plan, *(*unsafe.Pointer)(part), l)
 			case formSlice:
@@ -111,14 +120,18 @@ func (e *encoder) isNew(p *plan, at unsafe.Pointer, n int, c cost) bool {
 	}
 	if !e.tree {
 		if number, repeated := e.seen.of(p).find(uintptr(at), n); repeated {
-			e.out.mark(markRepeat)
-			e.out.number(uint64(number))
+			e.repeat(number)
 			return false
 		}
 	}
 	e.charge(c)
 	e.out.markNew()
 	return true
+}
+
+func (e *encoder) repeat(number uint32) {
+	e.out.mark(markRepeat)
+	e.out.number(uint64(number))
 }
 
 func (e *encoder) pointer(p *plan, at unsafe.Pointer, l level) {

@@ -27,6 +27,7 @@ type node struct {
 	other  any
 	blob   []byte
 	count  *int32
+	leaves []*[3]int32
 	empty  *struct{}
 	at     time.Time
 	addr   netip.Addr
@@ -143,6 +144,12 @@ func (g grower) fill(v *node) {
 	}
 	if other := g.pick(); other != nil && g.IntN(2) == 0 {
 		v.kids, v.index, v.blob, v.count = other.kids, other.index, other.blob, other.count
+	}
+	for i := range g.IntN(3) * g.IntN(1+g.IntN(20)/19*400) {
+		v.leaves = append(v.leaves, &[3]int32{g.Int32(), g.Int32(), g.Int32()})
+		if g.IntN(50) == 0 {
+			v.leaves[i] = []*[3]int32{nil, v.leaves[g.IntN(i+1)]}[g.IntN(2)]
+		}
 	}
 	v.other = g.dynamic(v)
 }

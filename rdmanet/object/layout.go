@@ -12,7 +12,8 @@ import (
 // layout is what arenas need to know of a type.
 type layout struct {
 	plan        *plan
-	label       label // of one value
+	label       label    // of one value
+	bools       []uint32 // the offset of each
 	description *description
 	preamble    []byte
 }
@@ -39,6 +40,11 @@ func layoutOf(t reflect.Type) (*layout, error) {
 	}
 	// The top bit keeps it from zero, from stringTag, and from most data.
 	of.label = labelOf(typeTag(crc32.ChecksumIEEE(of.preamble[preambleSize:]))|1<<31, uint32(t.Size()))
+	for _, s := range of.plan.bools {
+		for i := range s.count {
+			of.bools = append(of.bools, uint32(s.offset+i*s.stride))
+		}
+	}
 	layouts.Store(t, of)
 	return of, nil
 }

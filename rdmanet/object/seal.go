@@ -38,7 +38,7 @@ func Open[T any](sealed []byte) (*Arena, Ref[T], error) {
 	if err != nil {
 		return nil, Ref[T]{}, err
 	}
-	a, err := ArenaIn(sealed[:size])
+	a, err := arenaOver(sealed[:size])
 	if err != nil {
 		return nil, Ref[T]{}, err
 	}

@@ -1,0 +1,102 @@
+package object
+
+import (
+	"math"
+	"unsafe"
+)
+
+// These write and read the same bytes as the general walk, for the commonest small
+// things, whose time would otherwise go to calls.
+
+// moveShort copies 8 to 16 bytes.
+func moveShort(dst, src unsafe.Pointer, n int) {
+	*(*[8]byte)(dst) = *(*[8]byte)(src)
+	*(*[8]byte)(unsafe.Add(dst, n-8)) = *(*[8]byte)(unsafe.Add(src, n-8))
+}
+
+// short writes n bytes if moveShort can, and reports whether it did.
+func (o *output) short(from unsafe.Pointer, n int) bool {
+	if uint(n-8) > 8 || o.n+n > len(o.buf) {
+		return false
+	}
+	moveShort(unsafe.Pointer(&o.buf[o.n]), from, n)
+	o.n += n
+	return true
+}
+
+// short is the counterpart of output's.
+func (in *input) short(to unsafe.Pointer, n int) bool {
+	if uint(n-8) > 8 || in.n+n > len(in.buf) {
+		return false
+	}
+	moveShort(to, unsafe.Pointer(&in.buf[in.n]), n)
+	in.n += n
+	return true
+}
+
+const maxShortString = 32
+
+func (e *encoder) shortString(s string) {
+	o, c := &e.out, e.cost+cost(len(s))
+	if len(s) > maxShortString || len(s) >= len(o.buf)-o.n || c > e.limit {
+		e.string(s)
+		return
+	}
+	e.cost, o.buf[o.n] = c, byte(len(s)+1)
+	o.n += 1 + copy(o.buf[o.n+1:], s)
+}
+
+// shortString copies a fixed length, of which the next string overwrites the excess.
+func (d *decoder) shortString(slot *string) {
+	if rest, h := d.in.buf[d.in.n:], &d.strings; len(rest) > maxShortString && h.room-h.used >= maxShortString && d.cost+maxShortString <= d.paid {
+		if n := int(rest[0]) - 1; n > 0 && n <= maxShortString {
+			at := unsafe.Add(h.slab, h.used)
+			*(*[maxShortString]byte)(at) = [maxShortString]byte(rest[1:])
+			*slot = unsafe.String((*byte)(at), n)
+			d.in.n, d.cost, h.used, h.total = d.in.n+1+n, d.cost+cost(n), h.used+n, h.total+n
+			return
+		}
+	}
+	*slot = d.string()
+}
+
+// pointsToLeaf reports whether p is a pointer to bytes that need no check.
+func (p *plan) pointsToLeaf() bool {
+	return p.elem != nil && p.steps[0].form == formPointer && p.elem.dense && p.elem.bools == nil
+}
+
+func (e *encoder) leaves(p *plan, pointers []unsafe.Pointer, l level) {
+	o, size, each, table := &e.out, p.elem.size, p.pointerCost(), e.seen.of(p)
+	for _, at := range pointers {
+		if at == nil || o.run == 0 || o.run == math.MaxUint8 || e.cost+each > e.limit {
+			e.pointer(p, at, l)
+			continue
+		}
+		if !e.tree {
+			if number, repeated := table.find(uintptr(at), 0); repeated {
+				e.repeat(number)
+				continue
+			}
+		}
+		e.cost += each
+		o.run++
+		if o.buf[o.runAt] = o.run; !o.short(at, size) {
+			o.bytes(bytesAt(at, size))
+		}
+	}
+}
+
+func (d *decoder) leaves(p *plan, pointers []unsafe.Pointer, l level) {
+	size, each, h := p.elem.size, p.pointerCost(), d.heaps.of(p)
+	for i := range pointers {
+		if d.run == 0 || h.used == h.room || d.cost+each > d.paid {
+			d.pointer(p, &pointers[i], l)
+			continue
+		}
+		at := unsafe.Add(h.slab, h.used*size)
+		d.run, d.cost, h.used, h.total = d.run-1, d.cost+each, h.used+1, h.total+1
+		if pointers[i] = at; !d.in.short(at, size) {
+			d.in.bytes(bytesAt(at, size))
+		}
+	}
+}
