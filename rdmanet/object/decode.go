@@ -5,27 +5,22 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
-	"sync"
 	"unsafe"
 )
 
 var errWithdrawn = errors.New("the sender has withdrawn the value")
 
-var bytePlan = sync.OnceValue(func() *plan {
-	p, _ := planOf(reflect.TypeFor[byte]())
-	return p
-})
-
 // decoder mirrors the encoder. It fills memory that is zero, or has no pointers.
 // Every pointer that it stores is one that it has allocated with the right type.
 type decoder struct {
-	in      input
-	catalog catalog
-	defined []*concrete
-	words   map[holding]unsafe.Pointer // the first word of such an interface
-	spent   cost                       // by earlier values
-	zone    zone
-	scratch [16]byte
+	in       input
+	catalog  catalog
+	defined  []*concrete
+	words    map[holding]unsafe.Pointer // the first word of such an interface
+	spent    cost                       // by earlier values
+	zone     zone
+	bytePlan *plan
+	scratch  [16]byte
 
 	// Of the present value.
 	tree        bool
@@ -80,6 +75,8 @@ func (d *decoder) values(p *plan, at unsafe.Pointer, n int, l level) {
 		d.in.bytes(bytesAt(at, n*p.size))
 	case p.pointsToLeaf() && l.depth < maxDepth:
 		d.leaves(p, unsafe.Slice((*unsafe.Pointer)(at), n), l)
+	case p.record > 0 && n > 1:
+		d.records(p, at, n)
 	case len(p.steps) > 0:
 		d.steps(p, at, n, l)
 	}
@@ -100,7 +97,7 @@ func (d *decoder) steps(p *plan, at unsafe.Pointer, n int, l level) {
 			case formArray:
 				d.values(s.plan, part, s.count, l)
 			case formString:
-				d.shortString((*string)(part))
+				*(*string)(part) = d.string()
 			case formPointer:
 				d.pointer(s.plan, (*unsafe.Pointer)(part), l)
 			case formSlice:
@@ -133,7 +130,7 @@ func (d *decoder) string() string {
 		return ""
 	}
 	d.charge(times(n, 1))
-	b := bytesAt(d.strings.take(bytePlan(), int(n)), int(n))
+	b := bytesAt(d.strings.take(d.bytePlan, int(n)), int(n))
 	d.in.bytes(b)
 	return unsafe.String(&b[0], len(b))
 }

@@ -28,6 +28,7 @@ type node struct {
 	blob   []byte
 	count  *int32
 	leaves []*[3]int32
+	rows   []row
 	empty  *struct{}
 	at     time.Time
 	addr   netip.Addr
@@ -37,6 +38,13 @@ type cell struct {
 	on   bool
 	id   int64
 	back *node
+}
+
+type row struct {
+	key  string
+	id   int64
+	note string
+	on   bool
 }
 
 type shape interface{ corners() int }
@@ -150,6 +158,9 @@ func (g grower) fill(v *node) {
 		if g.IntN(50) == 0 {
 			v.leaves[i] = []*[3]int32{nil, v.leaves[g.IntN(i+1)]}[g.IntN(2)]
 		}
+	}
+	for range g.IntN(3) * g.IntN(1+g.IntN(8)/7*40) {
+		v.rows = append(v.rows, row{string(g.bytes()), g.Int64(), strings.Repeat("ab", g.IntN(18)), g.IntN(2) == 0})
 	}
 	v.other = g.dynamic(v)
 }

@@ -20,6 +20,8 @@ type plan struct {
 	steps []step // in the order of their offsets; the gaps are padding
 	dense bool   // one flat step covers it all
 	bools []span
+	// record, if not zero, is the most bytes that a value with short strings sends.
+	record int
 
 	elem, key *plan // of a pointer, a slice or a map
 }
@@ -127,6 +129,7 @@ func (b *planner) plan(t reflect.Type, path string) *plan {
 		p.bools = []span{{count: 1, stride: 1}}
 	}
 	p.dense = len(p.steps) == 1 && p.steps[0].form == formFlat && p.steps[0].count == p.size
+	p.record = recordSize(p.steps)
 	return p
 }
 

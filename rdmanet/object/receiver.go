@@ -32,6 +32,7 @@ func NewReceiver[T any](c net.Conn) *Receiver[T] {
 	r := &Receiver[T]{root: new(T)}
 	r.decoder.in = input{conn: c, tap: conn.TapOf(c)}
 	r.decoder.words = map[holding]unsafe.Pointer{}
+	r.decoder.bytePlan, _ = planOf(reflect.TypeFor[byte]())
 	r.plan, r.err = planOf(reflect.TypeFor[T]())
 	return r
 }

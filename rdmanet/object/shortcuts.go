@@ -46,18 +46,62 @@ func (e *encoder) shortString(s string) {
 	o.n += 1 + copy(o.buf[o.n+1:], s)
 }
 
-// shortString copies a fixed length, of which the next string overwrites the excess.
-func (d *decoder) shortString(slot *string) {
-	if rest, h := d.in.buf[d.in.n:], &d.strings; len(rest) > maxShortString && h.room-h.used >= maxShortString && d.cost+maxShortString <= d.paid {
-		if n := int(rest[0]) - 1; n > 0 && n <= maxShortString {
-			at := unsafe.Add(h.slab, h.used)
-			*(*[maxShortString]byte)(at) = [maxShortString]byte(rest[1:])
-			*slot = unsafe.String((*byte)(at), n)
-			d.in.n, d.cost, h.used, h.total = d.in.n+1+n, d.cost+cost(n), h.used+n, h.total+n
-			return
+// recordSize returns zero unless all steps are strings or flat.
+func recordSize(steps []step) (size int) {
+	for _, s := range steps {
+		switch s.form {
+		case formFlat:
+			size += s.count
+		case formString:
+			size += 1 + maxShortString
+		default:
+			return 0
 		}
 	}
-	*slot = d.string()
+	return size
+}
+
+func (d *decoder) records(p *plan, at unsafe.Pointer, n int) {
+	for i := 0; i < n; i++ {
+		if i = d.shortRecords(p, at, i, n); i < n {
+			d.steps(p, unsafe.Add(at, i*p.size), 1, level{})
+		}
+	}
+}
+
+// shortRecords returns the index of the first that it has left alone or unfinished.
+// It copies a fixed length of each string, whose excess the next one overwrites.
+func (d *decoder) shortRecords(p *plan, at unsafe.Pointer, i, n int) int {
+	h := &d.strings
+	from, last := d.in.n, len(d.in.buf)-p.record
+	used, full := h.used, h.used+int(min(cost(h.room-h.used), d.paid-d.cost))-p.record
+	buf, slab, steps := unsafe.Pointer(unsafe.SliceData(d.in.buf)), h.slab, p.steps
+records:
+	for ; i < n && from <= last && used <= full; i++ {
+		record, next, nextUsed := unsafe.Add(at, i*p.size), from, used
+		for j := range steps {
+			part, source := unsafe.Add(record, steps[j].offset), unsafe.Add(buf, next)
+			size := steps[j].count
+			switch {
+			case steps[j].form == formString:
+				if size = int(*(*byte)(source)); uint(size-1) > maxShortString {
+					break records
+				}
+				*(*[maxShortString]byte)(unsafe.Add(slab, nextUsed)) = *(*[maxShortString]byte)(unsafe.Add(source, 1))
+				*(*string)(part) = unsafe.String((*byte)(unsafe.Add(slab, nextUsed)), size-1)
+				nextUsed += size - 1
+			case uint(size-8) <= 8:
+				moveShort(part, source, size)
+			default:
+				copy(bytesAt(part, size), bytesAt(source, size))
+			}
+			next += size
+		}
+		from, used = next, nextUsed
+	}
+	d.in.n, d.cost = from, d.cost+cost(used-h.used)
+	h.used, h.total = used, h.total+used-h.used
+	return i
 }
 
 // pointsToLeaf reports whether p is a pointer to bytes that need no check.

@@ -1,4 +1,7 @@
 // Package values has the values of the object workloads, in each contender's form.
+//
+// Its constructors are kept from being inlined, because the compiler would then
+// inline nothing into the functions that they return.
 package values
 
 import (
@@ -124,6 +127,8 @@ func Protobuf[M any, P interface {
 
 // Raw sends size bytes, which the receiver adds up as words. It reads into a new
 // buffer each time if fresh is set, as a program that keeps the value must.
+//
+//go:noinline
 func Raw(size int, fresh bool) Codec {
 	build := func() []byte {
 		b := make([]byte, size)

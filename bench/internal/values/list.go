@@ -22,6 +22,8 @@ func links(n int) []Link {
 }
 
 // List is a linked list.
+//
+//go:noinline
 func List(n int) (Value[*Link], Value[*schema.Link]) {
 	return Value[*Link]{
 			func() (head *Link) {
@@ -53,6 +55,8 @@ func List(n int) (Value[*Link], Value[*schema.Link]) {
 }
 
 // FlatList is the list as FlatBuffers, built once.
+//
+//go:noinline
 func FlatList(n int) Codec {
 	build := func() []byte {
 		b := flatbuffers.NewBuilder(0)
@@ -104,6 +108,8 @@ func arenaFor(n int) (*object.Arena, *object.View[arenaLink], error) {
 }
 
 // ArenaList is the list in an arena, built once.
+//
+//go:noinline
 func ArenaList(n int) Codec {
 	sum := func(view *object.View[arenaLink], ref object.Ref[arenaLink], err error) (s Sum, _ error) {
 		for err == nil && !ref.IsNil() {

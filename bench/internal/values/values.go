@@ -29,6 +29,8 @@ func sumFloats(all []float64) (s Sum) {
 }
 
 // Floats is a []float64.
+//
+//go:noinline
 func Floats(n int) (Value[[]float64], Value[*schema.Floats]) {
 	build := func() []float64 { return many(n, (*rand.Rand).Float64) }
 	return Value[[]float64]{build, sumFloats}, Value[*schema.Floats]{
@@ -48,6 +50,8 @@ func sumPoint(id int64, x, y float32) Sum {
 }
 
 // Points is small structs behind pointers, each allocated on its own.
+//
+//go:noinline
 func Points(n int) (Value[[]*Point], Value[*schema.Points]) {
 	return Value[[]*Point]{
 			func() []*Point {
@@ -93,6 +97,8 @@ func sumPair(word string, count int64) Sum {
 }
 
 // Pairs is a slice of words with their counts.
+//
+//go:noinline
 func Pairs(n int) (Value[[]Pair], Value[*schema.Pairs]) {
 	return Value[[]Pair]{
 			func() []Pair { return many(n, newPair) },
@@ -119,6 +125,8 @@ func Pairs(n int) (Value[[]Pair], Value[*schema.Pairs]) {
 }
 
 // Counts is a map from words to their counts.
+//
+//go:noinline
 func Counts(n int) (Value[map[string]int64], Value[*schema.Counts]) {
 	build := func() map[string]int64 {
 		counts := map[string]int64{}
