@@ -15,7 +15,7 @@ import (
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
-func receive(t *testing.T, e *rma.Endpoint, tag, mask rma.Tag, room int) (rma.Tag, []byte) {
+func receive(t *testing.T, e *rma.Endpoint, tag rma.Tag, mask rma.Mask, room int) (rma.Tag, []byte) {
 	t.Helper()
 	var r rma.Request
 	buf := make([]byte, room)
@@ -57,8 +57,10 @@ func testMasksTruncationAndCancel(t *testing.T, n testnet.Network) {
 		require.NoError(t, a.Send(tag, payload(i, 10), nil))
 	}
 	for _, c := range []struct {
-		tag, mask, want rma.Tag
-		seed            int
+		tag  rma.Tag
+		mask rma.Mask
+		want rma.Tag
+		seed int
 	}{{0x22, rma.ExactTag, 0x22, 3}, {0x2f, 0xf0, 0x21, 1}, {0x10, 0xf0, 0x11, 0}, {0x77, rma.AnyTag, 0x12, 2}} {
 		tag, got := receive(t, b, c.tag, c.mask, 10)
 		assert.Equal(t, c.want, tag)

@@ -9,10 +9,13 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 )
 
+// Mask has the bits of a tag that a receive looks at.
+type Mask uint64
+
 // The masks that receives use most.
 const (
-	ExactTag Tag = math.MaxUint64
-	AnyTag   Tag = 0
+	ExactTag Mask = math.MaxUint64
+	AnyTag   Mask = 0
 )
 
 // inbox matches messages with receives.
@@ -41,7 +44,7 @@ var errNoRequest = errors.New("rma: Receive needs a request, which tells of the 
 // buf fills it, and the receive fails with [ErrTruncated].
 //
 // Small messages that came before the peer was lost can still be received.
-func (e *Endpoint) Receive(tag, mask Tag, buf []byte, r *Request) error {
+func (e *Endpoint) Receive(tag Tag, mask Mask, buf []byte, r *Request) error {
 	if r == nil {
 		return errNoRequest
 	}
@@ -51,7 +54,7 @@ func (e *Endpoint) Receive(tag, mask Tag, buf []byte, r *Request) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for i, a := range e.inbox.unmatched.all() {
-		if (a.tag^tag)&mask != 0 {
+		if Mask(a.tag^tag)&mask != 0 {
 			continue
 		}
 		if e.err != nil && a.copy == nil {
@@ -91,7 +94,7 @@ func (e *Endpoint) onMessage(h *header, payload []byte) error {
 		return err
 	}
 	for i, r := range e.inbox.posted.all() {
-		if (a.tag^r.tag)&r.mask == 0 {
+		if Mask(a.tag^r.tag)&r.mask == 0 {
 			e.match(e.inbox.posted.take(i), a, payload)
 			return nil
 		}

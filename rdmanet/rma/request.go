@@ -46,10 +46,11 @@ type operation struct {
 	receive *Request // whose message this access fetches
 
 	// Messages.
-	tag, mask Tag
-	length    int
-	message   messageID
-	place     [placeSize]byte // of its offer
+	tag     Tag
+	mask    Mask
+	length  int
+	message messageID
+	place   [placeSize]byte // of its offer
 }
 
 var spareRequests = sync.Pool{New: func() any { return new(Request) }}

@@ -16,7 +16,7 @@ import (
 )
 
 // keyTag marks the message with the server's key. A caller's tag is its number.
-const keyTag = rma.ExactTag
+const keyTag = ^rma.Tag(0)
 
 // slot is one caller's part of the server's region, which starts as message zero.
 type slot struct {
