@@ -22,9 +22,9 @@ const usage = `Usage:
   bench -peer ADDR [flags]  measure against that server
 
 Between two hosts, ADDR is the server's address on the RDMA network. Trials use
-further ports of that address, which the kernel chooses. An ib_write_bw without
---bind_source_ip waits for its client on every RDMA device. ucx_perftest, which
-runs on one host only, does so on every TCP address.
+further ports of that address, which the kernel chooses. The servers of
+ucx_perftest, and of a perftest without --bind_source_ip, wait for their client on
+every TCP address.
 
 Tables go to standard output and progress to standard error. Under
 "go -C bench run .", a relative path starts in the bench folder.

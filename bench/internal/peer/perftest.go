@@ -17,19 +17,10 @@ const WriteBW trial.ContenderName = "ib_write_bw"
 // WriteBWOneWay is ib_write_bw, which writes one registered buffer to another and
 // copies nothing. The clock stops when the last write has been acknowledged.
 func WriteBWOneWay(size settings.Size) trial.Contender {
-	p := writeBW(size, "--rdma_cm")
-	p.refused = "Unable to perform rdma_client function"
-	return p.contender()
-}
-
-// WriteBandwidth is WriteBWOneWay with a server that sleeps.
-func WriteBandwidth(size settings.Size) trial.Contender { return writeBW(size).contender() }
-
-func writeBW(size settings.Size, options ...string) program {
-	p := perftest(WriteBW, append(options, "-s", fmt.Sprint(int64(size)), "--noPeak")...)
+	p := perftest(WriteBW, "-s", fmt.Sprint(int64(size)), "--noPeak")
 	p.parse = func(output string, count uint64) (trial.Timing, error) { return parseWriteBW(output, count, size) }
 	p.coldCount = uint64(32 * settings.MiB / size)
-	return p
+	return p.contender()
 }
 
 // A latency that perftest prints is a whole round trip for reads and atomic

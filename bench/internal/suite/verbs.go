@@ -41,7 +41,7 @@ func typedVerbs() (all []trial.Workload) {
 		all = append(all, echo)
 		if size > small {
 			stream := onWays(sized("writes", size), fmt.Sprintf("%v writes one way", size), verbsload.WriteStream(size), 1, everyWay...)
-			addPeer(&stream, peer.WriteBandwidth(size), bandwidthGoal)
+			addPeer(&stream, peer.WriteBWOneWay(size), bandwidthGoal)
 			all = append(all, stream)
 		}
 	}
