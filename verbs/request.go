@@ -51,7 +51,7 @@ type SendRequest struct {
 	ID         RequestID
 	Op         Op
 	Flags      SendFlags
-	Data       []byte // inside the memory region of Key; may be empty
+	Data       []byte // inside the memory region of Key, or with SendInline anywhere; may be empty
 	Key        LocalKey
 	RemoteAddr RemoteAddr // not for OpSend
 	RemoteKey  RemoteKey  // not for OpSend
@@ -73,13 +73,15 @@ type entry[R abi.SendWR | abi.RecvWR] struct {
 	buffer  abi.SGE
 }
 
-// setBuffer returns the number of elements in use. An empty message has none,
-// because some cards read a length of zero as 2 GiB.
-func (e *entry[R]) setBuffer(data []byte, key LocalKey) int32 {
+// setBuffer returns the number of elements that entry i uses. An empty message
+// has none, because some cards read a length of zero as 2 GiB.
+func (l *list[R]) setBuffer(i int, data []byte, key LocalKey) int32 {
 	if len(data) == 0 {
+		l.buffers[i] = nil
 		return 0
 	}
-	e.buffer = abi.SGE{
+	l.buffers[i] = &data[0]
+	l.entries[i].buffer = abi.SGE{
 		Addr:   uint64(uintptr(unsafe.Pointer(&data[0]))),
 		Length: uint32(min(uint64(len(data)), math.MaxUint32)), // too long for any device, rather than cut short
 		Lkey:   uint32(key),
@@ -91,6 +93,9 @@ func (e *entry[R]) setBuffer(data []byte, key LocalKey) int32 {
 type list[R abi.SendWR | abi.RecvWR] struct {
 	entries []entry[R] // nil once closed
 	refused uintptr    // where a failed post stopped
+	// An entry has only its buffer's address, which Go does not see. These keep
+	// the buffers alive, and off stacks, which move.
+	buffers []*byte
 }
 
 func (l *list[R]) allocate(length int) error {
@@ -104,7 +109,7 @@ func (l *list[R]) allocate(length int) error {
 	if err != nil {
 		return err
 	}
-	l.entries = unsafe.Slice(at[entry[R]](memory), length)
+	l.entries, l.buffers = unsafe.Slice(at[entry[R]](memory), length), make([]*byte, length)
 	return nil
 }
 
@@ -158,12 +163,13 @@ func explainRefusal(err error) error {
 func (l *list[R]) free() {
 	if l.entries != nil {
 		lib.free.call(l.address(0), 0, 0)
-		l.entries = nil
+		l.entries, l.buffers = nil, nil
 	}
 }
 
 // SendList is a prepared list of requests for send queues, outside the Go
 // heap. It can be changed and posted again as soon as a post has returned.
+// It keeps a request's Data alive until that is replaced or the list is closed.
 // It is not safe for concurrent use.
 type SendList struct{ list list[abi.SendWR] }
 
@@ -189,7 +195,7 @@ func (l *SendList) Set(i int, r SendRequest) {
 	e.request.Wr_id = uint64(r.ID)
 	e.request.Opcode = uint32(r.Op)
 	e.request.Send_flags = uint32(r.Flags)
-	e.request.Num_sge = e.setBuffer(r.Data, r.Key)
+	e.request.Num_sge = l.list.setBuffer(i, r.Data, r.Key)
 	e.request.Imm_data = bits.ReverseBytes32(r.Immediate)
 	remote, addr, key := unsafe.Pointer(&e.request.Wr), uint64(r.RemoteAddr), uint32(r.RemoteKey)
 	switch r.Op {
@@ -205,7 +211,7 @@ func (l *SendList) Set(i int, r SendRequest) {
 // SetData changes the local buffer of request i, and so its offset and length.
 func (l *SendList) SetData(i int, data []byte, key LocalKey) {
 	e := &l.list.entries[i]
-	e.request.Num_sge = e.setBuffer(data, key)
+	e.request.Num_sge = l.list.setBuffer(i, data, key)
 }
 
 // SetRemote changes where in the peer's memory request i works.
@@ -248,7 +254,7 @@ func (l *ReceiveList) Len() int { return len(l.list.entries) }
 func (l *ReceiveList) Set(i int, r ReceiveRequest) {
 	e := &l.list.entries[i]
 	e.request.Wr_id = uint64(r.ID)
-	e.request.Num_sge = e.setBuffer(r.Data, r.Key)
+	e.request.Num_sge = l.list.setBuffer(i, r.Data, r.Key)
 }
 
 // Close frees the list. Requests that have been posted are not affected.
