@@ -54,6 +54,26 @@ func (f *Files) Send(m *Memory, writable bool) (id FileID, err error) {
 // Map maps memory that the peer has sent. The caller unmaps it with
 // fabric.UnmapPages.
 func (f *Files) Map(id FileID, size int, writable bool) ([]byte, error) {
+	fd, ok := f.claim(id)
+	if !ok {
+		return nil, errors.New("the peer's memory has not come")
+	}
+	defer func() { _ = unix.Close(fd) }()
+	if err := checkMemory(fd, size); err != nil {
+		return nil, err
+	}
+	return mapMemory(fd, size, writable)
+}
+
+// Decline drops memory that the peer has sent, in place of Map.
+func (f *Files) Decline(id FileID) {
+	if fd, ok := f.claim(id); ok {
+		_ = unix.Close(fd)
+	}
+}
+
+// claim takes the oldest descriptor of a file, which the caller closes.
+func (f *Files) claim(id FileID) (fd int, ok bool) {
 	_ = f.bell.raw.Control(func(socket uintptr) { f.receive(int(socket)) })
 	// That may have taken a ring of the bell before Go's poller saw it.
 	f.bell.wake(fabric.Reading)
@@ -63,15 +83,11 @@ func (f *Files) Map(id FileID, size int, writable bool) ([]byte, error) {
 	defer f.mu.Unlock()
 	i := slices.IndexFunc(f.unclaimed, func(fd int) bool { return idOf(fd) == id })
 	if i < 0 {
-		return nil, errors.New("the peer's memory has not come")
+		return 0, false
 	}
-	fd := f.unclaimed[i]
+	fd = f.unclaimed[i]
 	f.unclaimed = slices.Delete(f.unclaimed, i, i+1)
-	defer func() { _ = unix.Close(fd) }()
-	if err := checkMemory(fd, size); err != nil {
-		return nil, err
-	}
-	return mapMemory(fd, size, writable)
+	return fd, true
 }
 
 // receive empties the socket, and keeps the descriptors.

@@ -25,5 +25,8 @@ func (*Files) Send(*Memory, bool) (FileID, error) { return 0, errUnsupported }
 // Map fails.
 func (*Files) Map(FileID, int, bool) ([]byte, error) { return nil, errUnsupported }
 
+// Decline does nothing.
+func (*Files) Decline(FileID) {}
+
 // Close does nothing.
 func (*Files) Close() {}
