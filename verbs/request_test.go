@@ -3,6 +3,7 @@ package verbs_test
 import (
 	"encoding/binary"
 	"math/rand/v2"
+	"runtime"
 	"syscall"
 	"testing"
 
@@ -201,4 +202,37 @@ func TestRDMAMisalignedAtomicTouchesNoMemory(t *testing.T) {
 		assert.ErrorIs(t, err, verbs.StatusInvalidRequest)
 	}
 	assert.Equal(t, make([]byte, 2*half), server.mem)
+}
+
+// setOrdinary gives a list bytes that would otherwise lie on the stack, and die with the call.
+//
+//go:noinline
+func setOrdinary(l *verbs.SendList, want []byte, inPlace bool) {
+	var data [32]byte
+	copy(data[:], want)
+	if inPlace {
+		l.SetData(0, data[:], 0)
+	} else {
+		l.Set(0, verbs.SendRequest{Op: verbs.OpSend, Flags: verbs.SendSignaled | verbs.SendInline, Data: data[:]})
+	}
+}
+
+func TestRDMAInlineSendOfAnOrdinarySlice(t *testing.T) {
+	b := newBench(t)
+	client, server := b.link(b.group(verbs.GroupConfig{Capacity: verbs.Capacity{Inline: 32}}))
+	for seed := range byte(2) {
+		want := seeded(seed, 32)
+		setOrdinary(client.sends, want, seed > 0)
+		runtime.GC()
+		litter := make([][]byte, 10_000)
+		for i := range litter {
+			litter[i] = make([]byte, len(want))
+		}
+		server.receive(1, server.mem)
+		_, err := client.PostSends(client.sends, 1)
+		require.NoError(t, err)
+		client.expect(verbs.CompletedSend)
+		assert.Equal(t, want, server.mem[:server.expect(verbs.CompletedReceive).Length()])
+		runtime.KeepAlive(litter)
+	}
 }
