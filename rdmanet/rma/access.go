@@ -74,7 +74,7 @@ func (e *Endpoint) access(kind frameKind, at *Addr, data []byte, word *wordOp, r
 func (e *Endpoint) start(r *Request, w *window) {
 	r.window = w
 	w.inUse++
-	if d := e.device; w.remote != nil && !d.stopped && (r.access != frameAtomic || w.rights&OffloadAtomics != 0) {
+	if d := e.device; w.remote != nil && !d.stopped && (r.access != frameAtomic || d.offloads(w.rights)) {
 		d.waiting.push(r)
 		d.pump()
 	} else {

@@ -211,6 +211,26 @@ func testPollingAndCallbacks(t *testing.T, n testnet.Network) {
 	assert.Equal(t, want, got)
 }
 
+func testNoReuseBeforeTheCallback(t *testing.T, n testnet.Network) {
+	ctx := patient(t)
+	user, owner := pair(t, n, nil)
+	word := rma.AtomicAt[uint64](user, expose(t, owner, allocate(t, 8), rma.Modify).At(0))
+	gate, results := make(chan struct{}), make(chan uint64)
+	blocker := rma.Request{OnDone: func(*rma.Request) { <-gate }}
+	r := rma.Request{OnDone: func(r *rma.Request) { results <- word.Old(r) }}
+	for _, request := range []*rma.Request{&blocker, &r} {
+		require.NoError(t, word.Start(rma.Add, 1, 0, request))
+		require.NoError(t, request.Wait(ctx))
+	}
+	assert.ErrorIs(t, word.Start(rma.Add, 1, 0, &r), rma.ErrInFlight)
+	assert.ErrorIs(t, user.Send(0, nil, &r), rma.ErrInFlight)
+	assert.ErrorIs(t, user.Receive(0, rma.AnyTag, nil, &r), rma.ErrInFlight)
+	close(gate)
+	assert.Equal(t, uint64(1), <-results)
+	require.NoError(t, word.Start(rma.Add, 1, 0, &r))
+	assert.Equal(t, uint64(2), <-results)
+}
+
 func testSteadyWorkAllocatesNothing(t *testing.T, n testnet.Network) {
 	if testnet.Race || n.Name == "sim" {
 		return // both allocate themselves

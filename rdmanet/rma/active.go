@@ -39,7 +39,7 @@ func (e *Endpoint) onActive(h *header, message []byte) error {
 	if handler == nil {
 		return violation("it called a handler that there is not")
 	}
-	if err := e.lanes[activeLane].take(costOf(len(message))); err != nil {
+	if err := e.take(activeLane, costOf(len(message))); err != nil {
 		return err
 	}
 	e.active.push(activeMessage{handler: handler, kept: keep(message)})

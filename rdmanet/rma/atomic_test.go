@@ -39,7 +39,9 @@ func checkAtomics[T int32 | uint64](t *testing.T, user, owner *rma.Endpoint, how
 	width := int64(binary.Size(model[0]))
 	for step := range scaled(400) {
 		i, x := random.IntN(len(model)), T(random.Uint64())
-		word, want, got, err := rma.AtomicAt[T](user, key.At(int64(i)*width)), model[i], T(0), error(nil)
+		word, want := rma.AtomicAt[T](user, key.At(int64(i)*width)), model[i]
+		var got T
+		var err error
 		switch random.IntN(7) {
 		case 0:
 			got, err = word.Add(ctx, x)

@@ -22,6 +22,7 @@ type device struct {
 	endpoint *Endpoint
 	link     *rc.OneSided
 	name     string
+	atomics  bool // the card has them
 	stage    []byte
 	stageKey rc.LocalKey
 
@@ -52,7 +53,7 @@ func newDevice(e *Endpoint) *device {
 		fabric.UnmapPages(d.stage)
 		return nil
 	}
-	d.stageKey = keys.Local
+	d.stageKey, d.atomics = keys.Local, d.link.Limits().Atomics
 	return d
 }
 
@@ -70,7 +71,7 @@ func (d *device) close() {
 }
 
 func (d *device) offloads(rights Rights) bool {
-	return rights&Modify != 0 && rights&OffloadAtomics != 0 && d.link.Limits().Atomics
+	return rights&Modify != 0 && rights&OffloadAtomics != 0 && d.atomics
 }
 
 // expose returns nil if the peer's card is not to reach the region, or cannot.
@@ -210,6 +211,7 @@ func (d *device) Stopped() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	d.stopped = true
+	e.endOffloads()
 	for d.inFlight.len() > 0 {
 		if p := d.inFlight.pop(); p.request.access == frameAtomic {
 			e.finish(p, cmp.Or(e.err, ErrUncertain))

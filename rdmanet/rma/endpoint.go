@@ -39,9 +39,13 @@ type Endpoint struct {
 
 	input     input
 	progress  progress
-	callbacks serial[*Request]
+	callbacks serial[callback]
 	active    serial[activeMessage]
-	ended     chan struct{}
+
+	// The stages of the end.
+	silent       chan struct{} // nothing more will be read
+	disconnected chan struct{} // the connection has been let go of
+	ended        chan struct{}
 
 	// mapping guards windows, and is held while their memory is used. Changing
 	// them takes mu first.
@@ -54,6 +58,7 @@ type Endpoint struct {
 	output       output
 	exposures    map[exposureID]*exposure
 	lastExposure exposureID
+	shared       int // exposures that the peer may have mapped, and has not given up
 	remote       remote
 	flushes      flushes
 	lanes        [laneCount]lane
@@ -83,7 +88,8 @@ const helloPatience = 30 * time.Second
 // access. Any other, such as TLS, works as TCP does.
 func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, error) {
 	e := &Endpoint{
-		conn: c, tap: conn.TapOf(c), self: endpointID(rand.Uint64() | 1), ended: make(chan struct{}),
+		conn: c, tap: conn.TapOf(c), self: endpointID(rand.Uint64() | 1),
+		silent: make(chan struct{}), disconnected: make(chan struct{}), ended: make(chan struct{}),
 		windows: map[exposureID]*window{}, exposures: map[exposureID]*exposure{},
 	}
 	if config != nil {
@@ -91,7 +97,7 @@ func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, er
 	}
 	e.input.endpoint, e.progress.endpoint, e.output.endpoint = e, e, e
 	e.progress.rouse, e.output.run = make(chan struct{}, 1), e.output.drain
-	e.callbacks.init(func(r *Request) { r.OnDone(r) })
+	e.callbacks.init(callback.run)
 	e.active.init(e.runHandler)
 	if e.tap != nil {
 		e.progress.waiter = spin.NewWaiter(e.tap.Spin())
@@ -155,6 +161,10 @@ func (e *Endpoint) Err() error {
 // Close revokes the endpoint's keys, and fails the requests that are not done
 // with [ErrClosed]. Messages whose sends are done still arrive. When it returns,
 // no buffer is in use. A second Close does nothing.
+//
+// It waits for the peer's endpoint, never for its program, and gives up after a
+// second without progress. A peer on shared memory that was stopped for that long
+// can still reach the regions for a moment when it runs again.
 func (e *Endpoint) Close() error {
 	e.fail(ErrClosed)
 	<-e.ended
@@ -168,23 +178,39 @@ func lost(err error) error {
 	return fmt.Errorf("%w: %w", ErrPeerLost, err)
 }
 
-// fail starts the endpoint's end, which the agent sees through.
+// fail starts the endpoint's end, which the agent sees through. The windows go
+// first, so the peer can take the connection's end to mean that they have.
 func (e *Endpoint) fail(err error) {
-	if !errors.Is(err, ErrClosed) {
+	closing := errors.Is(err, ErrClosed)
+	if !closing {
 		err = lost(err)
 	}
 	e.mu.Lock()
-	if e.err == nil {
-		e.err = err
+	if e.err != nil {
+		e.mu.Unlock()
+		return
 	}
+	e.err = err
+	e.output.stopping.Store(true)
+	e.closeWindows()
+	shared := e.shared > 0
 	e.mu.Unlock()
-	_ = e.conn.Close()
+
+	e.progress.sleepers.Add(1) // the agent rests no more
 	signal(e.progress.rouse)
+	if closing {
+		e.hangUp(shared)
+	} else {
+		disconnect(e.conn)
+	}
+	close(e.disconnected)
 }
 
 // end fails every request, once the connection and the card have left their buffers.
 func (e *Endpoint) end(cause error) {
+	close(e.silent)
 	e.fail(cause)
+	<-e.disconnected
 	e.output.writer.Wait()
 	if e.device != nil {
 		e.device.close()
@@ -198,7 +224,6 @@ func (e *Endpoint) end(cause error) {
 	e.output.abandon(e.err)
 	e.abandonAccesses()
 	e.abandonMessages()
-	e.closeWindows()
 	exposures := e.exposures
 	e.exposures = nil
 	e.mu.Unlock()

@@ -17,7 +17,7 @@ var (
 	ErrPointers  = errors.New("rma: the type holds pointers")
 	ErrTruncated = errors.New("rma: the message is longer than the buffer")
 	ErrNoHandler = errors.New("rma: the peer has no such handler")
-	ErrInFlight  = errors.New("rma: the request is still in flight; wait for it or use another")
+	ErrInFlight  = errors.New("rma: the request is still in flight, or its OnDone has not begun; wait for that or use another")
 	ErrCanceled  = errors.New("rma: the receive was canceled")
 	ErrClosed    = errors.New("rma: use of a closed endpoint, listener or region")
 	ErrPeerLost  = errors.New("rma: the peer is lost")

@@ -15,6 +15,7 @@ type exposure struct {
 	key       Key
 	rights    Rights
 	pinned    *rc.Keys // if the peer's card can reach it
+	shared    bool     // the peer has been passed its memory
 	offloaded bool     // under the region's lock
 
 	// Each is closed by an acknowledgement of the peer.
@@ -109,7 +110,8 @@ func (x *exposure) enter() error {
 		h.b, h.c = uint64(x.pinned.Addr), byCard|uint64(x.pinned.Remote)
 	} else if e.files != nil && x.rights&Guarded == 0 {
 		if file, err := e.files.Send(r.memory, x.rights.writes()); err == nil {
-			h.b, h.c = uint64(file), byMemory
+			h.b, h.c, x.shared = uint64(file), byMemory, true
+			e.shared++
 		}
 	}
 	e.output.send(frame{header: h})
@@ -124,7 +126,7 @@ func (x *exposure) chooseAtomics() error {
 	r, d := x.region, x.endpoint.device
 	switch {
 	case x.rights&Modify == 0:
-	case x.pinned != nil && d.offloads(x.rights) && !r.byProcessor && (r.offloaded == 0 || r.card == d.name):
+	case x.pinned != nil && !d.stopped && d.offloads(x.rights) && !r.byProcessor && (r.offloaded == 0 || r.card == d.name):
 		x.offloaded, r.card = true, d.name
 		r.offloaded++
 	default:
@@ -152,12 +154,22 @@ func (x *exposure) endOffload() {
 	}
 }
 
+// endOffloads records that the peer's card can no longer reach any region.
+func (e *Endpoint) endOffloads() {
+	for _, x := range e.exposures {
+		x.region.mu.Lock()
+		x.endOffload()
+		x.region.mu.Unlock()
+	}
+}
+
 // Revoke ends a key that Expose returned. The peer's operations that are in flight
 // finish first, and later ones fail with [ErrRevoked].
 //
 // If ctx ends before the peer has answered, the key is ended all the same, and
 // Revoke returns ctx's error. A peer on shared memory can then still reach the
-// region, until it runs again or its endpoint ends.
+// region, until it runs again or its endpoint ends. On RDMA, an access that is
+// still in flight fails the RDMA path, and the endpoint goes on over TCP.
 func (e *Endpoint) Revoke(ctx context.Context, key Key) error {
 	if key.owner != e.self {
 		return fmt.Errorf("%w: only the endpoint that made a key revokes it", ErrForeignKey)
@@ -199,6 +211,9 @@ func (e *Endpoint) onAcknowledge(h *header) {
 	case frameKind(h.detail) == frameRevoke && x.dropped != nil:
 		delete(e.exposures, x.key.id)
 		close(x.dropped)
+		if x.shared {
+			e.shared--
+		}
 	}
 }
 

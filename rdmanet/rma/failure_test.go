@@ -157,10 +157,9 @@ func TestBrokenPathLosesNoAccess(t *testing.T) {
 
 func TestOffloadedAtomicIsNeverRepeated(t *testing.T) {
 	leak.Check(t)
-	testnet.SharedMemory(t)
-	ctx, network := patient(t), sim.Start(t, sim.Seeded(1))
-	near := network.NewDevice()
-	client, server := testnet.Between(testnet.SimFabric(near), testnet.SimFabric(network.NewDevice()), testnet.SimSettings()).Pair(t)
+	ctx := patient(t)
+	near, n := breakable(t, 1)
+	client, server := n.Pair(t)
 	user, owner := endpoints(t, client, server, nil)
 	word := rma.AtomicAt[uint64](user, expose(t, owner, allocate(t, 8), rma.Modify|rma.OffloadAtomics).At(0))
 	near.BreakAfter(0, sim.CompletionError)
@@ -193,4 +192,55 @@ func TestStrangersNeverReachAccept(t *testing.T) {
 	require.NoError(t, l.Close())
 	_, err = l.Accept(ctx)
 	assert.ErrorIs(t, err, rma.ErrClosed)
+}
+
+// breakable returns a simulated network, and the device that it dials through.
+func breakable(t *testing.T, seed uint64) (*sim.Device, testnet.Network) {
+	testnet.SharedMemory(t)
+	network := sim.Start(t, sim.Seeded(seed))
+	near := network.NewDevice()
+	return near, testnet.Between(testnet.SimFabric(near), testnet.SimFabric(network.NewDevice()), testnet.SimSettings())
+}
+
+func awaitMove(t *testing.T, all ...*rma.Endpoint) {
+	for _, e := range all {
+		require.Eventually(t, func() bool { return e.Info().Moved }, testnet.Patience, time.Millisecond)
+	}
+}
+
+func TestOffloadEndsWithThePath(t *testing.T) {
+	leak.Check(t)
+	near, n := breakable(t, 1)
+	ctx, region := patient(t), allocate(t, 8)
+	var words []rma.Atomic[uint64]
+	var all []*rma.Endpoint
+	for range 2 {
+		client, server := n.Pair(t)
+		user, owner := endpoints(t, client, server, nil)
+		words = append(words, rma.AtomicAt[uint64](user, expose(t, owner, region, rma.Modify|rma.OffloadAtomics).At(0)))
+		all = append(all, user, owner)
+	}
+	near.Break(sim.CompletionError)
+	awaitMove(t, all...)
+	for i, word := range words {
+		sum, err := word.Add(ctx, 1)
+		require.NoError(t, err)
+		assert.EqualValues(t, i+1, sum)
+	}
+}
+
+func TestCardWithoutAtomicsIsGivenNone(t *testing.T) {
+	leak.Check(t)
+	ctx, n, region := patient(t), testnet.Sim(t, 1), allocate(t, 8)
+	user, owner := pair(t, n, nil)
+	_, otherOwner := pair(t, n, nil)
+	rma.LackAtomics(user)
+	word := rma.AtomicAt[uint64](user, expose(t, owner, region, rma.Modify|rma.OffloadAtomics).At(0))
+	other := expose(t, otherOwner, region, rma.Modify|rma.OffloadAtomics)
+	_, err := word.Add(ctx, 1)
+	require.ErrorIs(t, err, rma.ErrOffloaded)
+	require.NoError(t, otherOwner.Revoke(ctx, other))
+	sum, err := word.Add(ctx, 1)
+	require.NoError(t, err)
+	assert.Equal(t, uint64(1), sum)
 }

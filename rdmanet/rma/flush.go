@@ -46,7 +46,8 @@ func (e *Endpoint) untrack(r *Request, err error) {
 
 // Flush waits for every Put, Get and atomic that was started before it, and for
 // every message that was sent with a nil request. It returns the first error, if
-// no Flush has yet, of an operation that had a nil request.
+// no Flush has yet, of an operation that had a nil request. Failing that, it
+// returns [Endpoint.Err], so it never succeeds on an endpoint that has ended.
 func (e *Endpoint) Flush(ctx context.Context) error {
 	f := &e.flushes
 	e.mu.Lock()
@@ -61,7 +62,7 @@ func (e *Endpoint) Flush(ctx context.Context) error {
 		e.mu.Lock()
 	}
 	defer e.mu.Unlock()
-	err := f.err
+	err := cmp.Or(f.err, e.err)
 	f.err = nil
 	return err
 }

@@ -1,6 +1,9 @@
 package rma
 
-import "cmp"
+import (
+	"cmp"
+	"io"
+)
 
 // input parses what the peer sends. Whoever holds progress.reading owns it, and
 // may leave it in the middle of a frame.
@@ -63,6 +66,11 @@ func (in *input) parse() error {
 		h := decodeHeader((*[headerSize]byte)(in.buf[in.start:]))
 		var err error
 		switch {
+		case h.kind == frameGoodbye:
+			err = io.EOF
+		case e.err != nil: // an endpoint that is closing skips all else
+			in.start += headerSize
+			in.bulk, in.missing = h, int(min(h.length, maxPiece))
 		case (h.kind == framePut || h.kind == frameReply || h.kind == frameData) && h.length <= maxPiece:
 			in.start += headerSize
 			err = in.beginBulk(h)
@@ -96,10 +104,11 @@ func (in *input) beginBulk(h header) (err error) {
 }
 
 func (in *input) endBulk() {
-	switch e, h := in.endpoint, &in.bulk; h.kind {
-	case framePut:
+	switch e, h := in.endpoint, &in.bulk; {
+	case e.err != nil:
+	case h.kind == framePut:
 		e.output.send(frame{header: header{kind: frameReply, detail: statusOf(in.refusal)}})
-	case frameReply:
+	case h.kind == frameReply:
 		e.onReply(h)
 	default:
 		e.onData(h)

@@ -19,7 +19,8 @@ const (
 	// Without it the owner's processor does those of RDMA peers, because a
 	// card's atomics are not atomic against a processor's. While a card has
 	// them, the owner must not use sync/atomic on the region, and giving Modify
-	// to a peer that cannot use the same card fails with [ErrOffloaded].
+	// to a peer that cannot use the same card fails with [ErrOffloaded]. It
+	// has no effect once a processor has had the region's atomics.
 	OffloadAtomics
 
 	// Guarded has the owner's processor check and make every access. It is

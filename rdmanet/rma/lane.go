@@ -52,9 +52,13 @@ func (e *Endpoint) onCredit(h *header) error {
 }
 
 // take records the arrival of a message.
-func (l *lane) take(cost int) error {
+func (e *Endpoint) take(id laneID, cost int) error {
+	l := &e.lanes[id]
 	if l.taken += cost; l.taken > laneSize {
 		return violation("it sent more messages than it had room for")
+	}
+	if l.tight() && l.freed > 0 {
+		e.credit(id)
 	}
 	return nil
 }
@@ -63,10 +67,18 @@ func (l *lane) take(cost int) error {
 // waiting for it.
 func (e *Endpoint) free(id laneID, cost int) {
 	l := &e.lanes[id]
-	if l.freed += cost; e.err == nil && (l.freed >= laneSize/8 || l.taken > laneSize-costOf(MaxActiveMessage)) {
-		e.output.send(frame{header: header{kind: frameCredit, detail: uint8(id), a: uint64(l.freed)}})
-		l.taken, l.freed = l.taken-l.freed, 0
+	if l.freed += cost; e.err == nil && (l.freed >= laneSize/8 || l.tight()) {
+		e.credit(id)
 	}
+}
+
+// tight reports whether the peer may lack the room for its next message.
+func (l *lane) tight() bool { return l.taken > laneSize-costOf(MaxActiveMessage) }
+
+func (e *Endpoint) credit(id laneID) {
+	l := &e.lanes[id]
+	e.output.send(frame{header: header{kind: frameCredit, detail: uint8(id), a: uint64(l.freed)}})
+	l.taken, l.freed = l.taken-l.freed, 0
 }
 
 // kept is a copy of a message that has to wait.

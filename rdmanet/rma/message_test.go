@@ -126,12 +126,13 @@ func testLargeMessageFromARegion(t *testing.T, n testnet.Network) {
 func testActiveMessages(t *testing.T, n testnet.Network) {
 	ctx, count := patient(t), scaled(1000)
 	var handled sync.WaitGroup
-	handled.Add(count)
+	handled.Add(2 * count)
 	next := 0
 	a, _ := pair(t, n, &rma.Config{Handlers: map[rma.HandlerID]rma.Handler{
 		1: func(e *rma.Endpoint, m []byte) {
 			assert.NoError(t, e.SendActive(200, m, nil))
 			assert.NoError(t, e.Flush(ctx))
+			handled.Done()
 		},
 		200: func(_ *rma.Endpoint, m []byte) {
 			assert.True(t, bytes.Equal(payload(next, next*97%rma.MaxActiveMessage), m), "message %d", next)
@@ -145,4 +146,38 @@ func testActiveMessages(t *testing.T, n testnet.Network) {
 	assert.ErrorIs(t, a.SendActive(2, nil, nil), rma.ErrNoHandler)
 	assert.ErrorIs(t, a.SendActive(1, make([]byte, rma.MaxActiveMessage+1), nil), rma.ErrOutOfRange)
 	handled.Wait()
+}
+
+func testFreedRoomComesBack(t *testing.T, n testnet.Network) {
+	const early, unmatched = 7, 58 // too few for a batch of credit, and too many without it
+	a, b := pair(t, n, nil)
+	message := payload(1, rma.MaxActiveMessage)
+	for range early {
+		require.NoError(t, a.Send(1, message, nil))
+		receive(t, b, 1, rma.ExactTag, len(message))
+	}
+	for range unmatched {
+		require.NoError(t, a.Send(1, message, nil))
+	}
+	require.NoError(t, a.Send(2, message[:1], nil))
+	_, got := receive(t, b, 2, rma.ExactTag, 1)
+	assert.Equal(t, message[:1], got)
+}
+
+func testDeadOfferBlocksNothing(t *testing.T, n testnet.Network) {
+	const size = 100_000
+	ctx := patient(t)
+	a, b := pair(t, n, nil)
+	var r rma.Request
+	require.NoError(t, a.Send(1, payload(1, size), nil))
+	require.NoError(t, a.Send(1, payload(2, 3), &r))
+	require.NoError(t, r.Wait(ctx))
+	require.NoError(t, a.Close())
+	await(t, b.Done())
+
+	require.NoError(t, b.Receive(1, rma.ExactTag, make([]byte, size), &r))
+	assert.ErrorIs(t, r.Wait(ctx), rma.ErrPeerLost)
+	_, got := receive(t, b, 1, rma.ExactTag, size)
+	assert.Equal(t, payload(2, 3), got)
+	assert.ErrorIs(t, b.Receive(0, rma.AnyTag, nil, &r), rma.ErrPeerLost)
 }

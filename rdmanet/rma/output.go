@@ -3,6 +3,7 @@ package rma
 import (
 	"net"
 	"sync"
+	"sync/atomic"
 
 	"github.com/go-rdma/rdma/rdmanet"
 )
@@ -31,6 +32,8 @@ type output struct {
 	writer   sync.WaitGroup
 	run      func() // drain, bound once
 	head     [headerSize]byte
+
+	stopping atomic.Bool // the writer is to leave between two frames
 
 	// The writer owns these.
 	batch   []frame
@@ -126,6 +129,9 @@ func (o *output) write() error {
 			o.buffers, o.small = o.parts[:min(2, 1+len(large))], o.small[:0]
 			if _, err := rdmanet.WriteBuffers(o.endpoint.conn, &o.buffers); err != nil {
 				return err
+			}
+			if i < len(o.batch)-1 && o.stopping.Load() {
+				return ErrClosed
 			}
 		}
 	}

@@ -43,7 +43,9 @@ var errNoRequest = errors.New("rma: Receive needs a request, which tells of the 
 // [Request.Message] then has its tag and length. A message that is longer than
 // buf fills it, and the receive fails with [ErrTruncated].
 //
-// Small messages that came before the peer was lost can still be received.
+// Small messages that came before the peer was lost can still be received. A large
+// one is lost with its sender: it fails the request that matches it, and the next
+// receive gets the message behind it. When none is left, Receive itself fails.
 func (e *Endpoint) Receive(tag Tag, mask Mask, buf []byte, r *Request) error {
 	if r == nil {
 		return errNoRequest
@@ -56,9 +58,6 @@ func (e *Endpoint) Receive(tag Tag, mask Mask, buf []byte, r *Request) error {
 	for i, a := range e.inbox.unmatched.all() {
 		if Mask(a.tag^tag)&mask != 0 {
 			continue
-		}
-		if e.err != nil && a.copy == nil {
-			break
 		}
 		e.inbox.unmatched.take(i)
 		if r = e.begin(r, buf); a.copy == nil {
@@ -90,7 +89,7 @@ func (e *Endpoint) onMessage(h *header, payload []byte) error {
 			a.place = key.At(int64(binary.BigEndian.Uint64(payload[8:])))
 		}
 	}
-	if err := e.lanes[taggedLane].take(a.cost); err != nil {
+	if err := e.take(taggedLane, a.cost); err != nil {
 		return err
 	}
 	for i, r := range e.inbox.posted.all() {
@@ -116,6 +115,10 @@ func (e *Endpoint) match(r *Request, a arrival, small []byte) {
 		e.received(r)
 		return
 	}
+	if e.err != nil {
+		e.complete(r, e.err)
+		return
+	}
 	w, err := e.find(&a.place, Read, len(r.data))
 	switch {
 	case len(r.data) == 0:
@@ -132,17 +135,17 @@ func (e *Endpoint) match(r *Request, a arrival, small []byte) {
 	}
 }
 
-// fetched ends an attempt to read a large message from the peer's memory.
+// fetched ends an attempt to read a large message from the peer's memory. Only the
+// peer's answer shows that the bytes were the message: its send might have failed
+// before they were read, and the buffer been used again.
 func (e *Endpoint) fetched(r *Request, err error) {
-	if err != nil {
-		e.askFor(r)
-		return
+	if err == nil {
+		r.started = len(r.data)
 	}
-	e.output.send(frame{header: header{kind: frameAccept, id: uint64(r.message)}})
-	e.received(r)
+	e.askFor(r)
 }
 
-// askFor has the peer send a large message.
+// askFor has the peer send what is missing of a large message: all, or nothing.
 func (e *Endpoint) askFor(r *Request) {
 	if e.inbox.filling[r.message] != nil {
 		e.complete(r, lost(violation("it offered two messages under one number")))
@@ -152,7 +155,7 @@ func (e *Endpoint) askFor(r *Request) {
 		e.inbox.filling = map[messageID]*Request{}
 	}
 	e.inbox.filling[r.message] = r
-	e.output.send(frame{header: header{kind: frameAccept, id: uint64(r.message), a: uint64(len(r.data))}})
+	e.output.send(frame{header: header{kind: frameAccept, id: uint64(r.message), a: uint64(len(r.data) - r.started)}})
 }
 
 // dataTarget returns where the next bytes of a large message go.

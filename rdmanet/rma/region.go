@@ -56,8 +56,8 @@ func padded(size int) int { return (size + wordSize - 1) &^ (wordSize - 1) }
 // Bytes returns the region's memory. Using it after Close crashes the program.
 func (r *Region) Bytes() []byte { return r.memory.Bytes[:r.size:r.size] }
 
-// closePatience is how long Close waits for peers to stop using a region.
-const closePatience = time.Second
+// closePatience is how long closing a region or an endpoint waits for a silent peer.
+var closePatience = time.Second
 
 // Close revokes the region's keys, waiting a second at most for the peers, and
 // frees it. No request may still have a buffer in it. A second Close does nothing.

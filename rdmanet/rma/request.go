@@ -16,9 +16,15 @@ type Request struct {
 	// OnDone, if not nil, is called when the operation is done. The callbacks
 	// of one endpoint run one at a time, on a goroutine of their own. They may
 	// start operations, with the same request too, and wait for them.
+	//
+	// Until its callback has begun, the request cannot be used again, even if
+	// Wait has returned: an operation fails with [ErrInFlight]. From then on the
+	// callback is the goroutine that uses it, so leave reuse to the callback, or
+	// wait for a sign from it.
 	OnDone func(*Request)
 
 	pending atomic.Bool
+	due     atomic.Bool // its callback has yet to begin
 	wake    chan struct{}
 	operation
 }
@@ -67,7 +73,7 @@ func recycle(r *Request) {
 
 // usable returns why r, which may be nil, cannot take an operation.
 func (r *Request) usable() error {
-	if r != nil && r.pending.Load() {
+	if r != nil && (r.pending.Load() || r.due.Load()) {
 		return ErrInFlight
 	}
 	return nil
@@ -91,8 +97,20 @@ func (e *Endpoint) doneAtOnce(r *Request, old uint64) {
 	}
 	r.endpoint, r.err, r.old, r.length, r.tag = e, nil, old, 0, 0
 	if r.OnDone != nil {
-		e.callbacks.push(r)
+		r.due.Store(true)
+		e.callbacks.push(callback{r, r.OnDone})
 	}
+}
+
+// callback is a call of OnDone that waits for its turn.
+type callback struct {
+	request *Request
+	onDone  func(*Request)
+}
+
+func (c callback) run() {
+	c.request.due.Store(false)
+	c.onDone(c.request)
 }
 
 // complete ends a pending request. The caller holds the endpoint's lock, and
@@ -106,14 +124,17 @@ func (e *Endpoint) complete(r *Request, err error) {
 		recycle(r)
 		return
 	}
-	sleeping, wake, callback := r.sleeping, r.wake, r.OnDone != nil
+	sleeping, wake, onDone := r.sleeping, r.wake, r.OnDone
 	r.err, r.data, r.window = err, nil, nil
+	if onDone != nil {
+		r.due.Store(true)
+	}
 	r.pending.Store(false)
 	if sleeping {
 		signal(wake)
 	}
-	if callback {
-		e.callbacks.push(r)
+	if onDone != nil {
+		e.callbacks.push(callback{r, onDone})
 	}
 }
 

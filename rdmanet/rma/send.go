@@ -82,7 +82,7 @@ func (e *Endpoint) onAccept(h *header) error {
 	}
 	delete(e.offers.waiting, messageID(h.id))
 	if h.a == 0 {
-		e.complete(r, nil)
+		e.output.send(frame{header: header{kind: frameData, id: h.id}, request: r})
 		return nil
 	}
 	for rest := r.data[:h.a]; len(rest) > 0; {

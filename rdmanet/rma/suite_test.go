@@ -34,6 +34,14 @@ var suite = map[string]func(*testing.T, testnet.Network){
 	"LargeMessageFromARegion":        testLargeMessageFromARegion,
 	"ActiveMessages":                 testActiveMessages,
 	"LostPeerFailsTheWaitingRequest": testLostPeerFailsTheWaitingRequest,
+	"FreedRoomComesBack":             testFreedRoomComesBack,
+	"DeadOfferBlocksNothing":         testDeadOfferBlocksNothing,
+	"NoReuseBeforeTheCallback":       testNoReuseBeforeTheCallback,
+	"CloseDeliversWhatWasSent":       testCloseDeliversWhatWasSent,
+	"BothSidesCloseAtOnce":           testBothSidesCloseAtOnce,
+	"CloseFromHandlerAndCallback":    testCloseFromHandlerAndCallback,
+	"CloseRevokes":                   testCloseRevokes,
+	"FlushReportsTheEnd":             testFlushReportsTheEnd,
 	"SteadyWorkAllocatesNothing":     testSteadyWorkAllocatesNothing,
 }
 

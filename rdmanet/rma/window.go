@@ -3,7 +3,6 @@ package rma
 import (
 	"math"
 
-	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/fabric/rc"
 	"github.com/go-rdma/rdma/internal/fabric/shm"
 )
@@ -33,8 +32,8 @@ func (e *Endpoint) onExpose(h *header) error {
 	switch way := h.c &^ math.MaxUint32; {
 	case way == byCard && e.device != nil:
 		w.remote = &rc.Keys{Addr: rc.RemoteAddr(h.b), Remote: rc.RemoteKey(h.c)}
-	case way == byMemory && e.files != nil && w.size <= math.MaxInt-wordSize:
-		w.memory, _ = e.files.Map(shm.FileID(h.b), padded(int(w.size)), w.rights.writes()) // or the agent stands in
+	case way == byMemory && e.files != nil:
+		w.mapFile(e.files, shm.FileID(h.b))
 	}
 	e.mapping.Lock()
 	e.windows[w.id], e.recent[w.id%recentWindows] = w, w
@@ -70,13 +69,6 @@ func (e *Endpoint) leave(w *window) {
 	}
 }
 
-func (w *window) unmap() {
-	if w.memory != nil {
-		fabric.UnmapPages(w.memory)
-		w.memory = nil
-	}
-}
-
 func (e *Endpoint) closeWindows() {
 	e.mapping.Lock()
 	defer e.mapping.Unlock()
@@ -106,7 +98,7 @@ func (e *Endpoint) find(at *Addr, needs Rights, n int) (*window, error) {
 
 // Direct reports whether a Put or a Get with the key goes without the peer's
 // processor now. It does not on TCP, with [Guarded], or if the region could not be
-// pinned or shared.
+// pinned or shared, as when this process has mapped all that it may.
 func (e *Endpoint) Direct(key Key) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()

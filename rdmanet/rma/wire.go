@@ -70,12 +70,16 @@ const (
 	frameOffer
 	// id: message. a: how many bytes to send, which is zero if they were fetched.
 	frameAccept
-	// id: message. payload: its next bytes.
+	// id: message. payload: its next bytes. An empty one answers an accept of
+	// zero bytes, and confirms that the message was still in its place.
 	frameData
 	// detail: handler. payload: the message.
 	frameActive
 	// detail: lane. a: bytes of it that are free again.
 	frameCredit
+	// The last frame. Its sender has unmapped the receiver's regions, and the
+	// receiver does likewise before it closes the connection.
+	frameGoodbye
 )
 
 // How an exposure can be reached without its owner: the upper half of c.

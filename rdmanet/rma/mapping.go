@@ -1,0 +1,63 @@
+package rma
+
+import (
+	"math"
+	"sync"
+
+	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/fabric/shm"
+)
+
+// Peers choose how many windows there are, and how large. A process that has used up
+// its mappings or its address space dies when its heap next grows, so they get a part.
+const (
+	maxMappings    = 1 << 14                     // a quarter of Linux's default vm.max_map_count
+	maxMappedBytes = min(1<<44, math.MaxInt/4+1) // an eighth of the address space
+)
+
+// mappings is what this process may still map of its peers' memory.
+var mappings = allowance{count: maxMappings, bytes: maxMappedBytes}
+
+type allowance struct {
+	mu    sync.Mutex
+	count int
+	bytes int
+}
+
+func (a *allowance) take(size int) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.count == 0 || size > a.bytes {
+		return false
+	}
+	a.count, a.bytes = a.count-1, a.bytes-size
+	return true
+}
+
+func (a *allowance) give(size int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.count, a.bytes = a.count+1, a.bytes+size
+}
+
+// mapFile maps the window if it can. Otherwise the peer's agent stands in.
+func (w *window) mapFile(files *shm.Files, id shm.FileID) {
+	size := padded(int(w.size))
+	if w.size > maxMappedBytes || !mappings.take(size) {
+		files.Decline(id)
+		return
+	}
+	if memory, err := files.Map(id, size, w.rights.writes()); err == nil {
+		w.memory = memory
+	} else {
+		mappings.give(size)
+	}
+}
+
+func (w *window) unmap() {
+	if w.memory != nil {
+		fabric.UnmapPages(w.memory)
+		w.memory = nil
+		mappings.give(padded(int(w.size)))
+	}
+}
