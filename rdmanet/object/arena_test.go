@@ -159,6 +159,7 @@ func TestAFullArenaLosesNothing(t *testing.T) {
 	r, into := object.NewArenaReceiver[town](&wire), newAtlas(a.arena.Len())
 	_, err = r.Receive(must(object.NewArena(a.arena.Len() - 8)))
 	assert.ErrorIs(t, err, object.ErrTooLarge)
+	assert.Equal(t, a.arena.Len(), must(r.NextLen()))
 	assert.Equal(t, want, must(into.survey(must(r.Receive(into.arena)))))
 }
 

@@ -2,6 +2,7 @@ package object
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"io"
 	"net"
@@ -31,8 +32,8 @@ func NewArenaSender[T any](c net.Conn) *ArenaSender[T] {
 func (s *ArenaSender[T]) Send(a *Arena, root Ref[T]) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.err != nil {
-		return s.err
+	if s.err != nil || s.layout == nil {
+		return cmp.Or(s.err, errUnmade)
 	}
 	block, err := a.block(root.at, s.layout)
 	if err != nil {
@@ -97,8 +98,23 @@ func (r *ArenaReceiver[T]) Receive(into *Arena) (Ref[T], error) {
 	return Ref[T]{at: root}, nil
 }
 
+// NextLen waits for the next arena, and returns the capacity that Receive needs
+// for it. That is the peer's claim, so bound it before you allocate.
+func (r *ArenaReceiver[T]) NextLen() (int, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err := r.awaitHeader(); err != nil {
+		return 0, err
+	}
+	size, _, err := readHeader(&r.header)
+	return size, err
+}
+
 // awaitHeader fills r.header with that of the next arena.
 func (r *ArenaReceiver[T]) awaitHeader() error {
+	if r.err == nil && r.layout == nil {
+		return errUnmade
+	}
 	for r.err == nil {
 		n, err := io.ReadFull(r.conn, r.header[r.have:])
 		switch r.have += n; {

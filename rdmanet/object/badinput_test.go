@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
+	"net"
 	"runtime"
 	"slices"
 	"sync/atomic"
@@ -45,6 +46,7 @@ func TestTypesThatCannotTravel(t *testing.T) {
 	refused[struct{ P [2]unsafe.Pointer }](t, ".P[] is a unsafe.Pointer")
 	refused[*struct{ P atomic.Pointer[int] }](t, ".P.v")
 	refused[struct{ In *time.Location }](t, ".In is a time.Location; send its name")
+	refused[struct{ C *net.TCPConn }](t, "another process")
 	refused[struct{ H unique.Handle[string] }](t, ".H")
 }
 
@@ -157,10 +159,12 @@ func TestTheReceiversLimit(t *testing.T) {
 }
 
 func TestEveryCutIsAnError(t *testing.T) {
-	b := encode(t, newGraph(3, 6))
-	for n := 1; n < len(b); n++ {
+	b, empty := encode(t, newGraph(3, 6)), len(preambleOf[*node](t))
+	for n := 1; n < len(b); n += 1 + n/4000 {
 		v, err := decode[*node](b[:n])
-		require.ErrorIs(t, err, io.ErrUnexpectedEOF, "cut at %d", n)
+		if n != empty { // which is a stream without values
+			require.ErrorIs(t, err, io.ErrUnexpectedEOF, "cut at %d", n)
+		}
 		require.Nil(t, v)
 	}
 }
@@ -173,16 +177,24 @@ func allocatedBy(f func()) uint64 {
 	return after.TotalAlloc - before.TotalAlloc
 }
 
-// start returns what comes before the root of a T.
-func start[T any](t testing.TB) []byte {
+func preambleOf[T any](t testing.TB) []byte {
 	var zero T
 	b := encode(t, zero)
-	return slices.Clip(b[:16+binary.LittleEndian.Uint32(b[12:])+1])
+	return slices.Clip(b[:16+binary.LittleEndian.Uint32(b[12:])])
+}
+
+func chunkOf(root []byte) []byte {
+	return append(binary.LittleEndian.AppendUint32(nil, uint32(1+len(root))), append([]byte{'g'}, root...)...)
+}
+
+// forge returns a stream of Ts with one chunk.
+func forge[T any](t testing.TB, root ...byte) []byte {
+	return append(preambleOf[T](t), chunkOf(root)...)
 }
 
 func claims[T any](t *testing.T, root []byte) {
 	t.Helper()
-	b := append(start[T](t), root...)
+	b := forge[T](t, root...)
 	var err error
 	assert.Less(t, allocatedBy(func() { _, err = decode[T](b) }), uint64(3<<20), "%x", root)
 	assert.True(t, errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, object.ErrTooLarge), "%v", err)
@@ -204,22 +216,41 @@ func TestClaimsAloneAllocateLittle(t *testing.T) {
 	claims[*big](t, bytes.Repeat([]byte{255}, 100))
 }
 
+func TestEarlierValuesEarnALaterClaimNothing(t *testing.T) {
+	r := object.NewReceiver[[]byte](tapeOf(append(encode(t, make([]byte, 8<<20)), chunkOf(binary.AppendUvarint([]byte{3}, 200<<20))...)))
+	must(r.Receive())
+	assert.Less(t, allocatedBy(func() {
+		_, err := r.Receive()
+		assert.ErrorIs(t, err, io.ErrUnexpectedEOF)
+	}), uint64(1<<20))
+}
+
+func TestMistakesWithSendersAreNamed(t *testing.T) {
+	r := object.NewReceiver[int](tapeOf(append(encode(t, 1), encode(t, 2)...)))
+	must(r.Receive())
+	_, err := r.Receive()
+	assert.ErrorContains(t, err, "a second sender")
+	assert.ErrorContains(t, (&object.Sender[int]{Tree: true}).Send(1), "New")
+	_, err = new(object.Receiver[int]).Receive()
+	assert.ErrorContains(t, err, "New")
+}
+
 func TestImpossibleValuesAreCorrupt(t *testing.T) {
 	isCorrupt := func(_ any, err error) { t.Helper(); assert.ErrorIs(t, err, object.ErrCorrupt) }
-	isCorrupt(decode[bool](append(start[bool](t), 2, 0)))
-	isCorrupt(decode[[][2]bool](append(start[[][2]bool](t), 3, 2, 0, 1, 1, 2, 0)))
-	isCorrupt(decode[*int8](append(start[*int8](t), 2, 0, 0)))
-	isCorrupt(decode[*int8](append(start[*int8](t), 4, 0, 0)))
-	isCorrupt(decode[any](append(start[any](t), 3, 0)))
+	isCorrupt(decode[bool](forge[bool](t, 2, 0)))
+	isCorrupt(decode[[][2]bool](forge[[][2]bool](t, 3, 2, 0, 1, 1, 2, 0)))
+	isCorrupt(decode[*int8](forge[*int8](t, 2, 0, 0)))
+	isCorrupt(decode[*int8](forge[*int8](t, 4, 0, 0)))
+	isCorrupt(decode[any](forge[any](t, 3, 0)))
 	type two struct {
 		A *int8
 		B *uint8
 	}
-	isCorrupt(decode[two](append(start[two](t), 3, 7, 2, 0, 0))) // B claims to be A
+	isCorrupt(decode[two](forge[two](t, 3, 7, 2, 0, 0))) // B claims to be A
 
 	var key tape // an interface that holds a slice, in the place of a key
 	require.NoError(t, object.NewSender[any](&key).Send([]byte{}))
-	isCorrupt(decode[map[any]int](slices.Concat(start[map[any]int](t), []byte{3, 1}, key.Bytes()[len(start[any](t)):])))
+	isCorrupt(decode[map[any]int](forge[map[any]int](t, append([]byte{3, 1}, key.Bytes()[len(forge[any](t)):]...)...)))
 }
 
 // survives checks that a stream gives errors or values that are whole.
@@ -238,7 +269,7 @@ func survives(t *testing.T, stream []byte) {
 }
 
 func TestDamagedStreams(t *testing.T) {
-	random, from := rand.New(rand.NewPCG(7, 7)), len(start[*node](t))
+	random, from := rand.New(rand.NewPCG(7, 7)), len(preambleOf[*node](t))
 	for seed := range uint64(20) {
 		whole := encode(t, newGraph(seed, 5), newGraph(seed, 2))
 		for range 100 {
@@ -253,15 +284,16 @@ func TestDamagedStreams(t *testing.T) {
 }
 
 func FuzzGraph(f *testing.F) {
-	head := start[*node](f)
-	head = head[:len(head)-1]
-	for seed := range uint64(12) {
-		f.Add(encode(f, newGraph(seed, 1+int(seed%4)), newGraph(seed, 1))[len(head):], true)
+	head := preambleOf[*node](f)
+	for seed := range uint64(24) {
+		if b := encode(f, newGraph(seed, 1+int(seed%3))); len(b) < len(head)+4<<10 {
+			f.Add(b[len(head)+5:], true)
+			f.Add(b, false)
+		}
 	}
-	f.Add(encode(f, newGraph(1, 1)), false)
-	f.Fuzz(func(t *testing.T, stream []byte, greeted bool) {
-		if greeted {
-			stream = slices.Concat(head, stream)
+	f.Fuzz(func(t *testing.T, stream []byte, bare bool) {
+		if bare {
+			stream = slices.Concat(head, chunkOf(stream))
 		}
 		survives(t, stream)
 	})

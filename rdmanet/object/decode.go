@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"time"
 	"unsafe"
 )
 
@@ -18,7 +19,6 @@ type decoder struct {
 	defined  []*concrete
 	words    map[holding]unsafe.Pointer // the first word of such an interface
 	spent    cost                       // by earlier values
-	zone     zone
 	bytePlan *plan
 	scratch  [16]byte
 
@@ -29,6 +29,7 @@ type decoder struct {
 	run         int  // new references that have no marker
 	heaps       perPlan[heap]
 	strings     heap
+	zones       map[zone]*time.Location
 	backlog     backlog
 }
 
@@ -56,7 +57,9 @@ func (d *decoder) finish() {
 	if d.run > 0 {
 		corrupt("a marker counts more references than there are")
 	}
-	d.in.skip(d.in.number())
+	if d.in.skip(d.in.number()); d.in.n < len(d.in.buf) || d.in.left > 0 {
+		corrupt("a value ends within a chunk")
+	}
 }
 
 // forget lets go of the present value.
@@ -64,6 +67,7 @@ func (d *decoder) forget() {
 	d.spent += d.cost
 	d.cost, d.paid, d.strings = 0, 0, heap{}
 	d.backlog.reset()
+	d.zones = nil
 	for _, h := range d.heaps.all {
 		h.reset()
 	}

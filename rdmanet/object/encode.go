@@ -21,6 +21,7 @@ type encoder struct {
 	cost, limit cost
 	seen        perPlan[seen]
 	backlog     backlog
+	zones       map[zone]bool
 }
 
 // charge comes before the marker, tag or length of what it is for, so that the
@@ -53,7 +54,7 @@ func (e *encoder) finish() {
 
 // forget lets go of the present value.
 func (e *encoder) forget() {
-	e.cost = 0
+	e.cost, e.zones = 0, nil
 	e.backlog.reset()
 	for _, s := range e.seen.all {
 		s.reset()
@@ -224,7 +225,7 @@ func (e *encoder) tag(p *plan, slot unsafe.Pointer) *concrete {
 			if _, err := planOf(t); err != nil {
 				fail(fmt.Errorf("a value of type %v: %w", p.typ, err))
 			}
-			fail(fmt.Errorf("%w: %v, in a %v; call object.Register[%[2]v] on both sides", ErrUnregistered, t, p.typ))
+			fail(fmt.Errorf("%w: %v, as %v; give it to object.Register on both sides, or if it is not exported, send its text or a type of your own", ErrUnregistered, t, p.typ))
 		}
 		if i = slices.Index(e.defined, c); i < 0 {
 			e.charge(c.cost())

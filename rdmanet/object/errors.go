@@ -5,8 +5,8 @@ import (
 	"fmt"
 )
 
-// The errors of this package wrap one of these, or the connection's. Test for
-// them with [errors.Is].
+// The errors about types and data wrap one of these. Test for them with
+// [errors.Is]. A stream that is cut gives io.ErrUnexpectedEOF.
 var (
 	ErrUnsupported  = errors.New("object: the type cannot travel")
 	ErrUnregistered = errors.New("object: an interface holds a type that is not registered")
@@ -15,6 +15,8 @@ var (
 	ErrTooLarge     = errors.New("object: too large")
 	ErrBadReference = errors.New("object: the reference is nil, or leads to no value of its type in this arena")
 )
+
+var errUnmade = errors.New("object: a sender or a receiver must come from its New function")
 
 // failure carries an error up from the depths of a walk.
 type failure struct{ err error }

@@ -8,7 +8,7 @@ import (
 )
 
 const (
-	// maxSlab is the most memory that one small referent can keep alive.
+	// maxSlab bounds what is allocated together, and so kept alive together.
 	maxSlab = 32 << 10
 	// ownSlab is the size from which a referent gets an allocation of its own.
 	ownSlab = maxSlab / 4

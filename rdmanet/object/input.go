@@ -1,6 +1,7 @@
 package object
 
 import (
+	"encoding/binary"
 	"io"
 	"net"
 	"slices"
@@ -9,17 +10,23 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 )
 
-// input takes bytes from a connection's ring, or if it has none through a buffer.
-// Each byte is looked at once, since a peer may be able to change the ring.
+// input takes chunks from a connection's ring, or if it has none through a buffer.
+// It reads no byte beyond the chunk that it needs. Each byte is looked at once,
+// since a peer may be able to change the ring.
 type input struct {
-	conn net.Conn
-	tap  *conn.Tap
-	own  []byte
+	conn       net.Conn
+	tap        *conn.Tap
+	own, ahead []byte
 
-	buf  []byte
-	n    int
-	lent bool  // buf is the ring's
-	past int64 // bytes before buf
+	buf     []byte
+	n       int
+	lent    bool  // buf is the ring's
+	skipped int   // bytes that were lent before buf
+	past    int64 // bytes before buf, without the preamble and the lengths
+
+	left   int // of the chunk, behind buf
+	length [lengthSize]byte
+	have   int // of length
 }
 
 func (in *input) consumed() int64 { return in.past + int64(in.n) }
@@ -28,40 +35,76 @@ func (in *input) received() int64 { return in.past + int64(len(in.buf)) }
 // rest gives the ring back, with the bytes that have not been taken.
 func (in *input) rest() {
 	if in.lent {
-		in.tap.Discard(in.n)
+		in.tap.Discard(in.skipped + in.n)
+		in.left += len(in.buf) - in.n
 	}
 	if in.lent || in.n == len(in.buf) {
 		in.past, in.buf, in.n, in.lent = in.consumed(), nil, 0, false
 	}
 }
 
-// read reads at least one byte from the connection.
-func (in *input) read(p []byte) int {
-	n, err := io.ReadAtLeast(in.conn, p, 1)
-	if err != nil {
+func (in *input) check(err error) {
+	if err != nil && (in.left > 0 || in.have > 0) {
+		fail(cutShort(err))
+	} else if err != nil {
 		fail(err)
 	}
+}
+
+// begin starts the chunk whose length has been read.
+func (in *input) begin() {
+	n := binary.LittleEndian.Uint32(in.length[:])
+	if string(in.length[:]) == magic[:lengthSize] {
+		corrupt("a second sender has started on the stream; keep one for as long as its receiver")
+	}
+	if n == 0 || n > maxChunk {
+		corrupt("a chunk has a wrong length")
+	}
+	in.left, in.have = int(n), 0
+}
+
+// read reads at least one byte of a chunk from the connection.
+func (in *input) read(p []byte) int {
+	if in.left == 0 {
+		n, err := io.ReadFull(in.conn, in.length[in.have:])
+		in.have += n
+		in.check(err)
+		in.begin()
+	}
+	n, err := io.ReadAtLeast(in.conn, p[:min(len(p), in.left)], 1)
+	in.check(err)
+	in.left -= n
 	return n
 }
 
 // renew replaces buf, which has been used up, with at least one byte.
 func (in *input) renew() {
-	in.rest()
-	if in.tap != nil {
-		data, err := in.tap.Peek()
-		if err != nil {
-			fail(err)
-		}
-		if data != nil {
-			in.buf, in.lent = data, true
-			return
-		}
-		in.tap = nil
+	if in.rest(); in.tap != nil && in.have == 0 && in.borrow() {
+		return
 	}
 	if in.own == nil {
 		in.own = make([]byte, bufferSize)
 	}
 	in.buf = in.own[:in.read(in.own)]
+}
+
+func (in *input) borrow() bool {
+	data, err := in.tap.Peek()
+	if in.check(err); data == nil {
+		in.tap = nil
+		return false
+	}
+	if in.lent, in.skipped = true, 0; in.left == 0 {
+		if len(data) <= lengthSize {
+			in.rest()
+			return false
+		}
+		in.length, in.skipped = [lengthSize]byte(data), lengthSize
+		in.begin()
+	}
+	in.buf = data[in.skipped:][:min(len(data)-in.skipped, in.left)]
+	in.left -= len(in.buf)
+	return true
 }
 
 // readAhead returns once total bytes of the stream have been received. Its
@@ -72,12 +115,19 @@ func (in *input) readAhead(total int64) {
 	}
 	in.rest()
 	kept := in.buf[in.n:]
+	if len(kept) == 0 {
+		kept = in.ahead
+	}
 	in.past, in.buf, in.n = in.consumed(), nil, 0
 	for in.past+int64(len(kept)) < total {
 		if len(kept) == cap(kept) {
 			kept = slices.Grow(kept, max(len(kept), bufferSize))
+			if cap(kept) <= freeMemory {
+				in.ahead = kept[:0]
+			}
 		}
-		kept = kept[:len(kept)+in.read(kept[len(kept):cap(kept)])]
+		room := kept[len(kept):cap(kept)]
+		kept = kept[:len(kept)+in.read(room[:min(int64(len(room)), total-in.past-int64(len(kept))+bulkSize)])]
 	}
 	in.buf = kept
 }

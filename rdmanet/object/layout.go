@@ -88,19 +88,7 @@ func fitsArena(t reflect.Type, path string, checked map[reflect.Type]bool) error
 	return nil
 }
 
-// readPreamble returns io.EOF only if r has no byte.
 func (of *layout) readPreamble(r io.Reader) error {
-	var head [preambleSize]byte
-	if _, err := io.ReadFull(r, head[:]); err != nil {
-		return err
-	}
-	length, err := checkPreamble(&head, arenas)
-	if err != nil {
-		return err
-	}
-	var text strings.Builder
-	if _, err := io.CopyN(&text, r, int64(length)); err != nil {
-		return cutShort(err)
-	}
-	return of.description.compare(text.String())
+	_, err := readPreamble(r, arenas, of.description)
+	return err
 }

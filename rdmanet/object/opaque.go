@@ -31,12 +31,13 @@ const (
 	inOther
 )
 
-// zone is the last that the receiver has made.
+// zone becomes one *time.Location in each value, so that equal times stay equal.
 type zone struct {
-	name     string
-	offset   int
-	location *time.Location
+	name   string
+	offset int
 }
+
+const zoneCost cost = 256
 
 const timeSize, offsetSize = 13, 8
 
@@ -55,6 +56,12 @@ func (e *encoder) time(at unsafe.Pointer) {
 	b = binary.LittleEndian.AppendUint32(b, uint32(t.Nanosecond()))
 	if e.out.bytes(b); kind != inUTC {
 		e.out.bytes(binary.LittleEndian.AppendUint64(b[:0], uint64(offset)))
+		if z := (zone{name, offset}); !e.zones[z] {
+			if e.charge(zoneCost); e.zones == nil {
+				e.zones = map[zone]bool{}
+			}
+			e.zones[z] = true
+		}
 		e.string(name)
 	}
 }
@@ -73,11 +80,16 @@ func (d *decoder) time(at unsafe.Pointer) {
 	}
 	d.in.bytes(b[:offsetSize])
 	offset, name := int(binary.LittleEndian.Uint64(b)), d.string()
-	if localName, localOffset := t.Zone(); kind != inLocal || name != localName || offset != localOffset {
-		if z := &d.zone; z.location == nil || z.name != name || z.offset != offset {
-			*z = zone{name: name, offset: offset, location: time.FixedZone(name, offset)}
+	location := d.zones[zone{name, offset}]
+	if location == nil {
+		if d.charge(zoneCost); d.zones == nil {
+			d.zones = map[zone]*time.Location{}
 		}
-		t = t.In(d.zone.location)
+		location = time.FixedZone(name, offset)
+		d.zones[zone{name, offset}] = location
+	}
+	if localName, localOffset := t.Zone(); kind != inLocal || name != localName || offset != localOffset {
+		t = t.In(location)
 	}
 	*(*time.Time)(at) = t
 }

@@ -1,6 +1,7 @@
 package object
 
 import (
+	"encoding/binary"
 	"net"
 
 	"github.com/go-rdma/rdma/conn"
@@ -13,16 +14,18 @@ const (
 	bulkSize = 8 << 10
 )
 
-// output fills a connection's ring, or if it has none a buffer.
+// output fills a connection's ring with chunks, or if it has none a buffer.
 type output struct {
-	conn net.Conn
-	tap  *conn.Tap
-	own  []byte
+	conn     net.Conn
+	tap      *conn.Tap
+	own      []byte
+	preamble []byte // until it has been sent
 
-	buf  []byte
-	n    int
-	lent bool  // buf is the ring's
-	sent int64 // before buf
+	chunk []byte // its length, and then buf
+	buf   []byte
+	n     int
+	lent  bool  // chunk is the ring's
+	sent  int64 // before buf, without the preamble and the lengths
 
 	// run is the marker in buf that can take in one more new reference, if
 	// it is not zero. The ring is never read, so it is kept here as well.
@@ -43,16 +46,42 @@ func (o *output) check(err error) {
 
 // flush sends what buf holds, and gives buf up.
 func (o *output) flush() {
-	data, lent := o.buf[:o.n], o.lent
-	o.sent += int64(o.n)
-	o.buf, o.n, o.lent, o.run = nil, 0, false, 0
-	switch {
-	case lent:
-		o.tap.Commit(len(data))
-	case len(data) > 0:
-		_, err := o.conn.Write(data)
-		o.check(err)
+	chunk, n, lent := o.chunk, o.n, o.lent
+	o.sent += int64(n)
+	o.chunk, o.buf, o.n, o.lent, o.run = nil, nil, 0, false, 0
+	if n > 0 {
+		binary.LittleEndian.PutUint32(chunk, uint32(n))
+		n += lengthSize
 	}
+	if lent {
+		o.tap.Commit(n)
+	} else if n > 0 {
+		o.write(chunk[:n])
+	}
+}
+
+func (o *output) write(p []byte) {
+	if preamble := o.preamble; preamble != nil {
+		o.preamble = nil
+		o.write(preamble)
+	}
+	_, err := o.conn.Write(p)
+	o.check(err)
+}
+
+// bulk sends a chunk from where it lies.
+func (o *output) bulk(p []byte) {
+	o.flush()
+	o.sent += int64(len(p))
+	o.write(binary.LittleEndian.AppendUint32(o.ownChunk()[:0], uint32(len(p))))
+	o.write(p)
+}
+
+func (o *output) ownChunk() []byte {
+	if o.own == nil {
+		o.own = make([]byte, bufferSize)
+	}
+	return o.own
 }
 
 // drop gives buf up unsent.
@@ -64,18 +93,20 @@ func (o *output) drop() {
 // renew makes room for at least one byte.
 func (o *output) renew() {
 	o.flush()
-	if o.tap != nil {
+	if o.tap != nil && o.preamble == nil {
 		space, err := o.tap.Reserve()
-		if o.check(err); space != nil {
-			o.buf, o.lent = space, true
+		switch o.check(err); {
+		case len(space) > lengthSize:
+			o.chunk, o.buf, o.lent = space, space[lengthSize:], true
 			return
+		case space != nil:
+			o.tap.Commit(0)
+		default:
+			o.tap = nil
 		}
-		o.tap = nil
 	}
-	if o.own == nil {
-		o.own = make([]byte, bufferSize)
-	}
-	o.buf = o.own
+	o.chunk = o.ownChunk()
+	o.buf = o.chunk[lengthSize:]
 }
 
 func (o *output) bytes(p []byte) {
@@ -88,12 +119,10 @@ func (o *output) bytes(p []byte) {
 
 func (o *output) spill(p []byte) {
 	for len(p) > 0 {
-		if len(p) >= bulkSize {
-			o.flush()
-			o.sent += int64(len(p))
-			_, err := o.conn.Write(p)
-			o.check(err)
-			return
+		if n := min(len(p), maxChunk); n >= bulkSize {
+			o.bulk(p[:n])
+			p = p[n:]
+			continue
 		}
 		if o.n == len(o.buf) {
 			o.renew()

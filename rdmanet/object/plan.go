@@ -138,6 +138,8 @@ func refusal(t reflect.Type) string {
 	switch k := t.Kind(); {
 	case k == reflect.Func, k == reflect.Chan, k == reflect.UnsafePointer:
 		return "keep it out of the type that is sent"
+	case k == reflect.Struct && (t.PkgPath() == "internal/poll" || t.PkgPath() == "runtime"): // with handles in integers
+		return "it means nothing in another process"
 	case t == reflect.TypeFor[time.Location]():
 		return "send its name"
 	case t.PkgPath() == "unique" && strings.HasPrefix(t.Name(), "Handle["):

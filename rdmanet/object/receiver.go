@@ -24,10 +24,11 @@ type Receiver[T any] struct {
 	plan    *plan
 	decoder decoder
 	root    *T
+	greeted bool
 }
 
 // NewReceiver returns a receiver that reads from c, and never writes or closes it.
-// It may read beyond the value that it returns.
+// It reads no byte beyond the value that it returns.
 func NewReceiver[T any](c net.Conn) *Receiver[T] {
 	r := &Receiver[T]{root: new(T)}
 	r.decoder.in = input{conn: c, tap: conn.TapOf(c)}
@@ -40,26 +41,45 @@ func NewReceiver[T any](c net.Conn) *Receiver[T] {
 // Receive returns the next value, or io.EOF if the stream has ended between two.
 //
 // After a deadline that passed before the value began to arrive, it can be called
-// again. Any other error ends the stream.
+// again. Any other error ends the stream; close the connection to tell the sender.
 func (r *Receiver[T]) Receive() (T, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	var zero T
+	if err := r.greet(); err != nil {
+		return zero, err
+	}
 	for d := &r.decoder; r.err == nil; {
 		start := d.in.consumed()
-		err := d.receive(reflect.TypeFor[T](), r.plan, unsafe.Pointer(r.root), limitOf(r.MaxSize))
+		err := d.receive(r.plan, unsafe.Pointer(r.root), limitOf(r.MaxSize))
 		v := *r.root
 		switch *r.root = zero; {
 		case err == nil:
 			return v, nil
 		case errors.Is(err, errWithdrawn):
-		case d.in.consumed() == start:
+		case d.in.consumed() == start && !errors.Is(err, ErrCorrupt):
 			return zero, err
 		default:
 			r.err = cutShort(err)
 		}
 	}
 	return zero, r.err
+}
+
+func (r *Receiver[T]) greet() error {
+	switch {
+	case r.err != nil || r.greeted:
+		return r.err
+	case r.plan == nil:
+		return errUnmade
+	}
+	d := &r.decoder
+	d.catalog.forget(0)
+	begun, err := readPreamble(d.in.conn, graphs, d.catalog.describe(reflect.TypeFor[T]()))
+	if begun {
+		r.greeted, r.err = true, err
+	}
+	return err
 }
 
 // cutShort is for an error in the middle of a value.
@@ -70,14 +90,11 @@ func cutShort(err error) error {
 	return err
 }
 
-func (d *decoder) receive(t reflect.Type, p *plan, root unsafe.Pointer, limit cost) error {
+func (d *decoder) receive(p *plan, root unsafe.Pointer, limit cost) error {
 	defer d.forget()
 	defer d.in.rest()
-	d.limit = limit
+	d.limit, d.spent = limit, max(d.spent, memoryPerByte*cost(d.in.consumed()))
 	err := attempt(func() {
-		if d.in.consumed() == 0 {
-			d.readPreamble(t)
-		}
 		start := d.in.byte()
 		if start != startGraph && start != startTree {
 			corrupt("a value does not start as one")
@@ -92,15 +109,4 @@ func (d *decoder) receive(t reflect.Type, p *plan, root unsafe.Pointer, limit co
 		return cmp.Or(attempt(d.finish), err)
 	}
 	return err
-}
-
-func (d *decoder) readPreamble(t reflect.Type) {
-	d.in.bytes(d.scratch[:])
-	length, err := checkPreamble(&d.scratch, graphs)
-	if err == nil {
-		err = d.catalog.describe(t).compare(d.in.text(length))
-	}
-	if err != nil {
-		fail(err)
-	}
 }

@@ -188,6 +188,16 @@ func TestTimes(t *testing.T) {
 	assert.Same(t, time.Local, time.Time(roundTrip(t, stamp(now))).Location())
 }
 
+func TestTimesThatWereEqualStayEqual(t *testing.T) {
+	type all struct {
+		keys  []time.Time
+		index map[time.Time]int
+	}
+	east, west := time.Unix(5, 0).In(time.FixedZone("E", 60)), time.Unix(9, 0).In(time.FixedZone("W", -60))
+	got := roundTrip(t, all{[]time.Time{east, west}, map[time.Time]int{east: 1, west: 2}})
+	assert.Equal(t, []int{1, 2}, []int{got.index[got.keys[0]], got.index[got.keys[1]]})
+}
+
 // Values with little to send and much to allocate need filler.
 func TestValuesThatAreMostlyNothing(t *testing.T) {
 	type sparse struct {

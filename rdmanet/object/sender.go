@@ -1,6 +1,7 @@
 package object
 
 import (
+	"cmp"
 	"errors"
 	"net"
 	"reflect"
@@ -20,21 +21,21 @@ type Sender[T any] struct {
 	// receiver. Zero means [DefaultMaxSize].
 	MaxSize int64
 
-	mu       sync.Mutex
-	err      error
-	plan     *plan
-	preamble []byte
-	encoder  encoder
-	root     *T
+	mu      sync.Mutex
+	err     error
+	plan    *plan
+	encoder encoder
+	root    *T
 }
 
-// NewSender returns a sender that writes to c, and never reads or closes it.
+// NewSender returns a sender that writes to c, and never reads or closes it. It
+// has one receiver, and the two last as long as each other.
 func NewSender[T any](c net.Conn) *Sender[T] {
 	s := &Sender[T]{root: new(T)}
 	s.encoder.out = output{conn: c, tap: conn.TapOf(c)}
 	s.encoder.tags = map[unsafe.Pointer]int{}
 	if s.plan, s.err = planOf(reflect.TypeFor[T]()); s.err == nil {
-		s.preamble, s.err = preamble(graphs, s.encoder.catalog.describe(reflect.TypeFor[T]()))
+		s.encoder.out.preamble, s.err = preamble(graphs, s.encoder.catalog.describe(reflect.TypeFor[T]()))
 	}
 	return s
 }
@@ -48,28 +49,25 @@ func NewSender[T any](c net.Conn) *Sender[T] {
 func (s *Sender[T]) Send(v T) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.err != nil {
-		return s.err
+	if s.err != nil || s.plan == nil {
+		return cmp.Or(s.err, errUnmade)
 	}
 	var zero T
 	*s.root = v
-	err := s.encoder.send(s.preamble, s.plan, unsafe.Pointer(s.root), s.Tree, limitOf(s.MaxSize))
+	err := s.encoder.send(s.plan, unsafe.Pointer(s.root), s.Tree, limitOf(s.MaxSize))
 	*s.root, s.err = zero, s.encoder.out.err
 	return err
 }
 
-func (e *encoder) send(preamble []byte, p *plan, root unsafe.Pointer, tree bool, limit cost) error {
+func (e *encoder) send(p *plan, root unsafe.Pointer, tree bool, limit cost) error {
 	defer e.forget()
 	defer e.out.drop() // the ring, even after a panic
-	e.tree, e.limit = tree, limit
+	e.tree, e.limit, e.spent = tree, limit, max(e.spent, memoryPerByte*cost(e.out.sent))
 	if err := attempt(func() { e.charge(cost(p.size)) }); err != nil {
 		return err
 	}
 	start, described, defined := e.out.sent, len(e.catalog.numbers), len(e.defined)
 	err := attempt(func() {
-		if start == 0 {
-			e.out.bytes(preamble)
-		}
 		if tree {
 			e.out.byte(startTree)
 		} else {

@@ -135,6 +135,41 @@ func TestDeadlinesAndClose(t *testing.T) {
 	})
 }
 
+func TestAReceiverLeavesWhatFollowsItsValue(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, n testnet.Network) {
+		client, server := n.Pair(t)
+		for seed := range uint64(3) {
+			require.NoError(t, object.NewSender[*node](client).Send(newGraph(seed, 3)))
+		}
+		must(client.Write([]byte("end")))
+		require.NoError(t, client.CloseWrite())
+		for seed := range uint64(3) {
+			assert.Empty(t, difference(newGraph(seed, 3), must(object.NewReceiver[*node](server).Receive())))
+		}
+		assert.Equal(t, "end", string(must(io.ReadAll(server))))
+	})
+}
+
+// Small values of every length put a chunk's length across the end of the ring.
+func TestEveryPlaceInATinyRing(t *testing.T) {
+	leak.Check(t)
+	config := testnet.Config(rdmanet.SharedMemory)
+	config.RingSize = 4 << 10
+	client, server := testnet.New(testnet.SharedMemory(t).Host, config).Pair(t)
+	s, r := object.NewSender[[]byte](client), object.NewReceiver[[]byte](server)
+	value := func(i int) []byte { return testnet.Payload{Seed: uint64(i), Size: i % 101}.Bytes() }
+	var sending sync.WaitGroup
+	defer sending.Wait()
+	sending.Go(func() {
+		for i := range 10_000 {
+			assert.NoError(t, s.Send(value(i)))
+		}
+	})
+	for i := range 10_000 {
+		assert.Equal(t, value(i), must(r.Receive()))
+	}
+}
+
 func TestConcurrentSendsStayWhole(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, n testnet.Network) {
 		client, server := n.Pair(t)

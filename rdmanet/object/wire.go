@@ -3,8 +3,10 @@ package object
 import (
 	"encoding/binary"
 	"fmt"
+	"io"
 	"math"
 	"math/bits"
+	"strings"
 )
 
 // A stream starts with a preamble:
@@ -43,6 +45,23 @@ func preamble(c contents, d *description) ([]byte, error) {
 	return append(binary.LittleEndian.AppendUint32(b, uint32(len(text))), text...), nil
 }
 
+// readPreamble returns io.EOF only if r has no byte, and says whether it has read any.
+func readPreamble(r io.Reader, want contents, mine *description) (begun bool, err error) {
+	var head [preambleSize]byte
+	if n, err := io.ReadFull(r, head[:]); err != nil {
+		return n > 0, err
+	}
+	length, err := checkPreamble(&head, want)
+	if err != nil {
+		return true, err
+	}
+	var text strings.Builder
+	if _, err := io.CopyN(&text, r, int64(length)); err != nil {
+		return true, cutShort(err)
+	}
+	return true, mine.compare(text.String())
+}
+
 // checkPreamble returns the length of the description that follows.
 func checkPreamble(b *[preambleSize]byte, want contents) (int, error) {
 	length := binary.LittleEndian.Uint32(b[12:])
@@ -63,7 +82,15 @@ func checkPreamble(b *[preambleSize]byte, want contents) (int, error) {
 	return int(length), nil
 }
 
-// Each value of a graph stream is
+// Each value of a graph stream is one or more chunks, so that a receiver can use
+// a buffer and yet read no further. A chunk is its length (4 bytes, little-endian)
+// and those bytes.
+const (
+	lengthSize = 4
+	maxChunk   = 1 << 30
+)
+
+// The chunks of a value hold
 //
 //	a start byte, the root, the referents that were put off, the number of
 //	filler bytes, and those
@@ -114,9 +141,10 @@ type level struct {
 // maxKeyDepth ends the nesting of interfaces in a key.
 const maxKeyDepth = 2 * maxDepth
 
-// Both sides count the memory that a stream makes the receiver allocate. It never
-// exceeds freeMemory plus memoryPerByte for each byte received. A receiver reads
-// ahead before an allocation that would, and a sender adds filler to a value that would.
+// Both sides count the memory that a stream makes the receiver allocate. Each byte
+// received earns memoryPerByte, and a value starts with freeMemory at most. A receiver
+// reads ahead before an allocation that has not been earned, and a sender adds filler
+// to a value that earns too little.
 const (
 	freeMemory    = 1 << 20
 	memoryPerByte = 32

@@ -1,8 +1,6 @@
 package suite
 
 import (
-	"fmt"
-
 	"github.com/go-rdma/rdma/bench/internal/network"
 	"github.com/go-rdma/rdma/bench/internal/trial"
 	"github.com/go-rdma/rdma/bench/internal/values"
@@ -55,11 +53,13 @@ func objects() []trial.Workload {
 			entrant{"protobuf", values.Protobuf(protoList), 0}, entrant{"flatbuffers", values.FlatList(nodes), 1},
 			entrant{"raw", values.Raw(values.ArenaListSize(nodes), false), 1 / 1.3}),
 	}
-	for _, n := range []int{large / 64, large / 8, large} {
-		points, protoPoints := values.Points(n)
-		all = append(all, contest(trial.WorkloadName(fmt.Sprintf("structs-%dk", n/1000)), fmt.Sprintf("%d,000 structs behind pointers", n/1000),
+	structs := func(name trial.WorkloadName, title string, n int, shuffled bool) trial.Workload {
+		points, protoPoints := values.Points(n, shuffled)
+		return contest("structs-"+name, title+" structs behind pointers",
 			entrant{"object", points.Object(false), 0}, entrant{"object-tree", points.Object(true), 0},
-			entrant{"gob", points.Gob(), 5}, entrant{"protobuf", values.Protobuf(protoPoints), 3}))
+			entrant{"gob", points.Gob(), 5}, entrant{"protobuf", values.Protobuf(protoPoints), 3})
 	}
-	return all
+	return append(all,
+		structs("20k", "20,000", large/64, false), structs("160k", "160,000", large/8, false),
+		structs("1280k", "1.28 million", large, false), structs("1280k-shuffled", "1.28 million shuffled", large, true))
 }

@@ -5,7 +5,6 @@
 package values
 
 import (
-	"bufio"
 	"encoding/binary"
 	"encoding/gob"
 	"io"
@@ -85,16 +84,16 @@ func withPrefix(frame []byte) []byte {
 
 // frames returns a function that reads a message with a length in front, into one buffer.
 func frames(c net.Conn) func() ([]byte, error) {
-	r, prefix := bufio.NewReaderSize(c, 16<<10), make([]byte, prefixSize)
+	prefix := make([]byte, prefixSize)
 	var buf []byte
 	return func() ([]byte, error) {
-		if _, err := io.ReadFull(r, prefix); err != nil {
+		if _, err := io.ReadFull(c, prefix); err != nil {
 			return nil, err
 		}
 		if n := int(binary.LittleEndian.Uint32(prefix)); n != len(buf) {
 			buf = make([]byte, n)
 		}
-		_, err := io.ReadFull(r, buf)
+		_, err := io.ReadFull(c, buf)
 		return buf, err
 	}
 }

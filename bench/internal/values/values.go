@@ -18,6 +18,13 @@ func many[T any](n int, next func(*rand.Rand) T) []T {
 	return all
 }
 
+func shuffle[T any](wanted bool, all []T) []T {
+	if wanted {
+		seeded().Shuffle(len(all), func(i, j int) { all[i], all[j] = all[j], all[i] })
+	}
+	return all
+}
+
 func sumFloats(all []float64) (s Sum) {
 	for ; len(all) >= 4; all = all[4:] {
 		s += Sum(math.Float64bits(all[0]) + math.Float64bits(all[1]) + math.Float64bits(all[2]) + math.Float64bits(all[3]))
@@ -49,13 +56,14 @@ func sumPoint(id int64, x, y float32) Sum {
 	return Sum(id) + Sum(math.Float32bits(x)) + Sum(math.Float32bits(y))
 }
 
-// Points is small structs behind pointers, each allocated on its own.
+// Points is small structs behind pointers, each allocated on its own. They lie in
+// memory in their order, unless they are shuffled.
 //
 //go:noinline
-func Points(n int) (Value[[]*Point], Value[*schema.Points]) {
+func Points(n int, shuffled bool) (Value[[]*Point], Value[*schema.Points]) {
 	return Value[[]*Point]{
 			func() []*Point {
-				return many(n, func(r *rand.Rand) *Point { return &Point{r.Int64N(1 << 20), r.Float32(), r.Float32()} })
+				return shuffle(shuffled, many(n, func(r *rand.Rand) *Point { return &Point{r.Int64N(1 << 20), r.Float32(), r.Float32()} }))
 			},
 			func(all []*Point) (s Sum) {
 				for _, p := range all {
@@ -65,9 +73,9 @@ func Points(n int) (Value[[]*Point], Value[*schema.Points]) {
 			},
 		}, Value[*schema.Points]{
 			func() *schema.Points {
-				return &schema.Points{Points: many(n, func(r *rand.Rand) *schema.Point {
+				return &schema.Points{Points: shuffle(shuffled, many(n, func(r *rand.Rand) *schema.Point {
 					return &schema.Point{Id: r.Int64N(1 << 20), X: r.Float32(), Y: r.Float32()}
-				})}
+				}))}
 			},
 			func(m *schema.Points) (s Sum) {
 				for _, p := range m.Points {
