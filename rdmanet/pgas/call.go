@@ -1,0 +1,118 @@
+package pgas
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
+	"github.com/go-rdma/rdma/rdmanet/rma"
+)
+
+// call has any rank, this one too, carry a request out.
+func (g *Group) call(ctx context.Context, rank Rank, q *message.Request) (reply message.Reply, err error) {
+	switch {
+	case g.ctx.Err() != nil:
+		return reply, ErrClosed
+	case ctx.Err() != nil:
+		return reply, ctx.Err()
+	case len(q.Key)+len(q.Value) > MaxElementSize && q.Op != message.Directory && q.Op != message.Create, len(q.Expect) > MaxElementSize:
+		return reply, fmt.Errorf("%w: a key and its value have more than %d bytes; use Malloc, and store the address", ErrOutOfRange, MaxElementSize)
+	case rank == g.Rank():
+		if reply = g.store.Do(q); reply.Status == message.Closed {
+			return reply, ErrClosed
+		}
+		return reply, errorOf(rank, q, &reply)
+	}
+	p, err := g.peers.acquire(ctx, rank)
+	if err != nil {
+		return reply, err
+	}
+	defer p.release()
+	return p.call(ctx, q)
+}
+
+func (p *peer) call(ctx context.Context, q *message.Request) (message.Reply, error) {
+	if !q.Op.Reads() {
+		ctx = context.Background()
+	}
+	l, e, tag := newLetter(), p.endpoint, rma.Tag(p.lastCall.Add(1))
+	err := l.expect(e, tag, rma.ExactTag)
+	if err == nil {
+		err = l.send(e, tag, q.Append(l.blank()))
+	}
+	var b []byte
+	if err == nil {
+		b, err = l.await(ctx, e)
+	}
+	if err != nil && err == ctx.Err() { //nolint:errorlint // Wait returns the context's own.
+		// The listener waits until a long reply has been taken.
+		p.peers.group.spawn(func() { _, _ = l.await(context.Background(), e) })
+		return message.Reply{}, err
+	}
+	if err != nil {
+		return message.Reply{}, p.failure(err)
+	}
+	reply, ok := message.ParseReply(b)
+	if !ok {
+		return reply, garbled(p.rank)
+	}
+	reply.Data = bytes.Clone(reply.Data)
+	if l.awaitSent(context.Background()) == nil {
+		l.recycle()
+	}
+	err = errorOf(p.rank, q, &reply)
+	if lost, ok := errors.AsType[*LostError](err); ok {
+		return reply, p.peers.lose(lost)
+	}
+	return reply, err
+}
+
+// serve answers one rank's requests in order, until its connection ends.
+func (g *Group) serve(e *rma.Endpoint, from Rank) {
+	defer g.space.forget(e)
+	for l := newLetter(); l.expect(e, 0, rma.Mask(restBit)) == nil; l.trim() {
+		b, err := l.await(context.Background(), e)
+		if err != nil {
+			return
+		}
+		q, ok := message.ParseRequest(b)
+		if !ok {
+			return
+		}
+		if q.Op == message.Copy {
+			if err = g.serveCopy(e, l, &q); err != nil {
+				return
+			}
+			continue
+		}
+		if l.answer(e, l.tag, g.execute(e, from, &q)) != nil {
+			return
+		}
+	}
+}
+
+func (l *letter) answer(e *rma.Endpoint, tag rma.Tag, reply message.Reply) error {
+	if err := l.send(e, tag, reply.Append(l.blank())); err != nil {
+		return err
+	}
+	return l.awaitSent(context.Background())
+}
+
+func (g *Group) execute(e *rma.Endpoint, from Rank, q *message.Request) message.Reply {
+	switch q.Op {
+	case message.Resolve:
+		return g.resolve(e, offset(q.A))
+	case message.Directory:
+		if !g.roster.receive(q.Value, g.Size()) {
+			return message.Failure("the directory came twice, or has the wrong length")
+		}
+		return message.Reply{}
+	case message.Arrive, message.Release, message.Break:
+		g.barrier.hear(from, q)
+		return message.Reply{}
+	default:
+		return g.store.Do(q)
+	}
+}

@@ -1,0 +1,141 @@
+package pgas
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
+	"github.com/go-rdma/rdma/rdmanet/rma"
+)
+
+// Copy starts to copy size bytes between any two global addresses. Each range must
+// lie within one region, and they may overlap. If neither is this rank's, the
+// source's rank sends them straight to the destination.
+func (g *Group) Copy(dst, src Addr, size int, after Handle) Handle {
+	return g.operations.start(&task{access: access{at: dst}, other: src, length: size}, after)
+}
+
+// Put is Copy from any memory of this process, which belongs to the operation
+// until that is done.
+func (g *Group) Put(dst Addr, src []byte, after Handle) Handle {
+	return g.operations.start(&task{access: access{kind: putAccess, at: dst, data: src}}, after)
+}
+
+// Get is Copy to any memory of this process, which belongs to the operation until
+// that is done.
+func (g *Group) Get(dst []byte, src Addr, after Handle) Handle {
+	return g.operations.start(&task{access: access{kind: getAccess, at: src, data: dst}}, after)
+}
+
+// task is what an operation does: an access, or if that has no kind, a copy to its address.
+type task struct {
+	access
+	other  Addr // the source of a copy, or where an atomic's old value goes
+	length int  // of a copy
+}
+
+func (t *task) check(g *Group) error {
+	if err := cmp.Or(g.checkRank(t.at.Rank()), g.checkRank(t.other.Rank())); err != nil {
+		return err
+	}
+	switch {
+	case t.length < 0:
+		return badRange(t.at, t.length)
+	case t.width != 0 && t.at%Addr(t.width) != 0:
+		return fmt.Errorf("%w: a word of %d bytes at %v", ErrMisaligned, t.width, t.at)
+	}
+	return nil
+}
+
+func (t *task) run(g *Group, hurry bool) error {
+	ctx := context.Background()
+	switch {
+	case t.kind == 0:
+		return g.copy(ctx, t.at, t.other, t.length, hurry)
+	case t.other == 0:
+		return g.access(ctx, &t.access, hurry)
+	case hurry:
+		return errMustWait
+	}
+	// The place for the old value is tried first, so that a bad one changes nothing.
+	old := access{kind: getAccess, at: t.other, data: make([]byte, t.width)}
+	err := g.access(ctx, &old, false)
+	if err == nil {
+		err = g.access(ctx, &t.access, false)
+	}
+	if err != nil {
+		return err
+	}
+	if old.kind = putAccess; t.width == 4 {
+		binary.NativeEndian.PutUint32(old.data, uint32(t.old))
+	} else {
+		binary.NativeEndian.PutUint64(old.data, t.old)
+	}
+	return g.access(ctx, &old, false)
+}
+
+func (g *Group) copy(ctx context.Context, dst, src Addr, size int, hurry bool) error {
+	a, local := access{kind: putAccess, at: dst}, src
+	switch {
+	case src.Rank() == g.Rank():
+	case dst.Rank() == g.Rank():
+		a, local = access{kind: getAccess, at: src}, dst
+	case hurry:
+		return errMustWait
+	default:
+		return g.delegate(dst, src, size)
+	}
+	s, memory, err := g.space.hold(local, size)
+	if err != nil {
+		return err
+	}
+	defer s.users.Done()
+	a.data = memory
+	return g.access(ctx, &a, hurry)
+}
+
+// delegate has the source's rank make a copy. That rank needs a connection for it
+// while this one holds another, and ranks whose connections are all held so would
+// wait for each other. So it waits only a while, and this rank lets go in between.
+func (g *Group) delegate(dst, src Addr, size int) error {
+	for patience := 10 * time.Millisecond; ; patience = min(2*patience, time.Second) {
+		reply, err := g.call(context.Background(), src.Rank(), &message.Request{
+			Op: message.Copy, ID: uint64(size), A: uint64(dst), B: uint64(src),
+			Key: message.AppendWords(nil, uint64(patience+rand.N(patience))),
+		})
+		if err != nil || reply.Status != message.Busy {
+			return err
+		}
+	}
+}
+
+// serveCopy holds up no other request: unless it can copy at once, it starts a goroutine.
+func (g *Group) serveCopy(e *rma.Endpoint, l *letter, q *message.Request) error {
+	dst, src, size, tag := Addr(q.A), Addr(q.B), int(min(q.ID, math.MaxInt)), l.tag
+	if src.Rank() != g.Rank() || len(q.Key) != 8 {
+		return errMalformed
+	}
+	if err := g.copy(g.ctx, dst, src, size, true); !errors.Is(err, errMustWait) {
+		return l.answer(e, tag, replyFor(err))
+	}
+	patience := time.Duration(binary.LittleEndian.Uint64(q.Key))
+	g.spawn(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		defer cancel()
+		err := g.copy(ctx, dst, src, size, false)
+		reply := replyFor(err)
+		if err != nil && err == ctx.Err() { //nolint:errorlint // The wait for a connection returns the context's own.
+			reply = message.Reply{Status: message.Busy}
+		}
+		if l := newLetter(); l.answer(e, tag, reply) == nil {
+			l.recycle()
+		}
+	})
+	return nil
+}

@@ -1,0 +1,152 @@
+package pgas_test
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"runtime"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/rdmanet/pgas"
+)
+
+const victim = 3
+
+// disasters are scenarios after which the group is not whole.
+var disasters = map[string]func(member){"LoseRank": testLoseRank}
+
+func names(t assert.TestingT, rank pgas.Rank, err error) {
+	assert.ErrorIs(t, err, pgas.ErrRankLost)
+	if lost, ok := errors.AsType[*pgas.LostError](err); assert.True(t, ok) {
+		assert.Equal(t, rank, lost.Rank, "%v", err)
+	}
+}
+
+// The victim is ended in the middle of changing its own table and others' containers.
+func testLoseRank(m member) {
+	theirs, _ := shared(m, func() (*pgas.Map[int, int], error) { return pgas.NewMap[int, int](m.ctx, m.Group, victim) }, pgas.OpenMap)
+	ours, _ := shared(m, func() (*pgas.Map[int, int], error) { return pgas.NewMap[int, int](m.ctx, m.Group, 0, 1, 2) }, pgas.OpenMap)
+	queue, _ := shared(m, func() (*pgas.Deque[int], error) { return pgas.NewDeque[int](m.ctx, m.Group, 1) }, pgas.OpenDeque)
+	increment := func(old int, _ bool) int { return old + 1 }
+	round := func() error {
+		must(ours.Update(m.ctx, 0, increment))
+		check(queue.PushBack(m.ctx, 1))
+		assert.True(m, got(queue.PopFront(m.ctx)).OK)
+		return errOf(theirs.Update(m.ctx, 0, increment))
+	}
+	check(round())
+	m.barrier()
+	fmt.Println("running")
+	var err error
+	if m.Rank() == 0 {
+		err = m.Barrier(m.ctx)
+	}
+	for err == nil {
+		err = round()
+	}
+	names(m, victim, err)
+
+	other := m.Starter((m.Rank() + 1) % victim)
+	for err = nil; err == nil; { // the other may have the victim's memory mapped, and not know yet
+		err = m.Copy(m.Starter(victim), other, 8, pgas.None).Wait(m.ctx)
+	}
+	names(m, victim, err)
+	names(m, victim, m.Copy(other, m.Starter(victim), 8, pgas.None).Wait(m.ctx))
+	names(m, victim, pgas.WordAt[int64](m.Group, m.Starter(victim)).Add(1, pgas.None).Wait(m.ctx))
+	names(m, victim, errOf(m.Malloc(m.ctx, 1, victim)))
+	names(m, victim, errOf(pgas.NewSet[int](m.ctx, m.Group)))
+	names(m, victim, m.Barrier(m.ctx))
+	for range 10 {
+		names(m, victim, round()) // whose other steps go on working
+	}
+}
+
+func loseRank(t *testing.T, members []*lab.Process, lose func()) {
+	play(t, members, "Transports")
+	for _, p := range members {
+		p.Send(t, "LoseRank")
+	}
+	for _, p := range members {
+		require.Equal(t, "running", p.Line(t))
+	}
+	lose()
+	for _, p := range slices.Delete(slices.Clone(members), victim, victim+1) {
+		require.Equal(t, "ok", p.Line(t))
+	}
+}
+
+func (l layout) killRank(t *testing.T) {
+	members := l.start(t, testnet.Patience)
+	loseRank(t, members, members[victim].Kill)
+}
+
+func TestKilledRankIsNamed(t *testing.T) {
+	for _, transports := range []string{"shm,tcp", "tcp"} {
+		t.Run(transports, func(t *testing.T) { local(t, transports).killRank(t) })
+	}
+}
+
+func TestRDMAKilledRankIsNamed(t *testing.T) { spread(t).killRank(t) }
+
+// Most ranks of this tree have never spoken to the one that leaves.
+func TestEveryRankOfABarrierNamesTheLostOne(t *testing.T) {
+	for _, gone := range []pgas.Rank{0, 2, 22} {
+		t.Run(fmt.Sprint(gone), func(t *testing.T) {
+			onAll(groupHere(t, 23, pgas.Config{}), func(g *pgas.Group) {
+				defer g.Close()
+				if assert.NoError(t, g.Barrier(t.Context())); g.Rank() != gone {
+					names(t, gone, g.Barrier(t.Context()))
+				}
+			})
+		})
+	}
+}
+
+func TestCloseEndsWhatWaits(t *testing.T) {
+	g := groupHere(t, 2, pgas.Config{})[0]
+	table := must(pgas.NewMap[int, int](t.Context(), g))
+	errs := make(chan error)
+	for _, step := range []func() error{
+		func() error { return g.Barrier(t.Context()) },
+		func() error { return g.Copy(g.Starter(1), g.Starter(0), 64<<10, pgas.All).Wait(t.Context()) },
+		func() error { return errOf(table.Update(t.Context(), 1, func(n int, _ bool) int { return n + 1 })) },
+		func() error { return errOf(table.Len(t.Context())) },
+	} {
+		go func() {
+			err := step()
+			for err == nil {
+				err = step()
+			}
+			errs <- err
+		}()
+	}
+	for got(table.Load(t.Context(), 1)).Value < 100 {
+		runtime.Gosched()
+	}
+	require.NoError(t, errors.Join(g.Close(), g.Close()))
+	for range 4 {
+		assert.ErrorIs(t, <-errs, pgas.ErrClosed)
+	}
+	assert.ErrorIs(t, errOf(g.Local(g.Starter(0), 1)), pgas.ErrClosed)
+}
+
+func TestOverwrittenContainersGiveErrors(t *testing.T) {
+	groups := groupHere(t, 2, pgas.Config{})
+	g, ctx := groups[0], t.Context()
+	block := must(g.Malloc(ctx, 16, 1))
+	table, queue := must(pgas.NewMap[int, int](ctx, g, 1)), must(pgas.NewDeque[string](ctx, g, 1))
+	require.NoError(t, errors.Join(table.Store(ctx, 1, 1), queue.PushBack(ctx, "a")))
+	require.NoError(t, g.Put(block, payload(1, 4<<10), pgas.None).Wait(ctx))
+
+	assert.ErrorContains(t, errOf(queue.At(ctx, 0)), "overwritten")
+	entries, failure := table.All(ctx)
+	assert.Empty(t, maps.Collect(entries))
+	assert.ErrorContains(t, failure(), "overwritten")
+	require.NoError(t, errors.Join(table.Destroy(ctx), queue.Destroy(ctx), g.Free(ctx, block)))
+}

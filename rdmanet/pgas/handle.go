@@ -1,0 +1,239 @@
+package pgas
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+// Handle stands for an operation. It can be copied, and used by many goroutines.
+//
+// An operation that is ordered behind one that fails is not carried out, and fails
+// with the same error. [Group.Flush] and [Group.Barrier] report an error that no
+// Wait has.
+type Handle struct {
+	op  *operation // nil if it succeeded at once
+	all bool
+}
+
+// These take the place of a handle to order an operation behind.
+var (
+	// None lets the operation start at once.
+	None = Handle{}
+	// All orders it behind all operations that this rank has started before.
+	All = Handle{all: true}
+)
+
+var errNotAnOperation = errors.New("pgas: All is no operation to wait for; use Group.Flush")
+
+// Done reports whether the operation is done, without blocking.
+func (h Handle) Done() bool { return h.op == nil || h.op.finished.Load() }
+
+// Wait returns the operation's outcome once it is done. If ctx ends first, Wait
+// returns its error, and the operation goes on.
+func (h Handle) Wait(ctx context.Context) error {
+	if h.all {
+		return errNotAnOperation
+	}
+	if !h.Done() {
+		select {
+		case <-h.op.done:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	if h.op == nil || h.op.failure == nil {
+		return nil
+	}
+	h.op.failure.reported.Store(true)
+	return h.op.failure.err
+}
+
+// failure is shared by an operation and those that were ordered behind it.
+type failure struct {
+	err      error
+	reported atomic.Bool
+}
+
+type operation struct {
+	task     task
+	finished atomic.Bool
+	done     chan struct{}
+	failure  *failure
+
+	// Under the lock of operations.
+	place *list.Element
+	first chan struct{} // if it is behind all: closed when they are done
+}
+
+const (
+	// maxUnfinished is the most operations of a rank. The next waits to be started.
+	maxUnfinished = 4096
+	// maxUnreported is the most failures that are told apart.
+	maxUnreported = 64
+)
+
+// operations orders a rank's operations.
+type operations struct {
+	group *Group
+	slots chan struct{}
+
+	mu         sync.Mutex
+	unfinished list.List // oldest first
+	unreported []*failure
+}
+
+func (ops *operations) init(g *Group) { ops.group, ops.slots = g, make(chan struct{}, maxUnfinished) }
+
+// start does the task at once if it can, and otherwise a copy of it on a goroutine.
+func (ops *operations) start(t *task, after Handle) Handle {
+	err := t.check(ops.group)
+	if err == nil {
+		err = errMustWait
+		if ops.passed(after) {
+			err = t.run(ops.group, true)
+		}
+	}
+	if err == nil {
+		return Handle{}
+	}
+	op := &operation{task: *t, done: make(chan struct{})}
+	ops.slots <- struct{}{}
+	ops.enter(op, after.all)
+	if !errors.Is(err, errMustWait) {
+		ops.finish(op, &failure{err: err})
+	} else if !ops.group.spawn(func() { ops.run(op, after) }) {
+		ops.finish(op, &failure{err: ErrClosed})
+	}
+	return Handle{op: op}
+}
+
+// passed reports whether all that an operation is ordered behind has succeeded.
+func (ops *operations) passed(after Handle) bool {
+	if !after.all {
+		return after.op == nil || after.Done() && after.op.failure == nil
+	}
+	ops.mu.Lock()
+	defer ops.mu.Unlock()
+	return ops.unfinished.Len() == 0 && ops.firstUnreported() == nil
+}
+
+func (ops *operations) firstUnreported() *failure {
+	ops.unreported = slices.DeleteFunc(ops.unreported, func(f *failure) bool { return f.reported.Load() })
+	if len(ops.unreported) == 0 {
+		return nil
+	}
+	return ops.unreported[0]
+}
+
+func (ops *operations) enter(op *operation, behindAll bool) {
+	ops.mu.Lock()
+	defer ops.mu.Unlock()
+	if behindAll {
+		op.failure = ops.firstUnreported()
+		if ops.unfinished.Len() > 0 {
+			op.first = make(chan struct{})
+		}
+	}
+	op.place = ops.unfinished.PushBack(op)
+}
+
+func (ops *operations) run(op *operation, after Handle) {
+	var f *failure
+	switch {
+	case after.op != nil:
+		<-after.op.done
+		f = after.op.failure
+	case op.first != nil:
+		<-op.first
+		fallthrough
+	default:
+		f = op.failure
+	}
+	if f == nil {
+		if err := op.task.run(ops.group, false); err != nil {
+			f = &failure{err: err}
+		}
+	}
+	ops.finish(op, f)
+}
+
+func operationAt(place *list.Element) *operation {
+	op, _ := place.Value.(*operation)
+	return op
+}
+
+func (ops *operations) finish(op *operation, f *failure) {
+	ops.mu.Lock()
+	defer ops.mu.Unlock()
+	if f != nil && f != op.failure {
+		ops.note(f)
+		for place := op.place.Next(); place != nil; place = place.Next() {
+			if later := operationAt(place); later.first != nil && later.failure == nil {
+				later.failure = f
+			}
+		}
+	}
+	wasFirst := op.place.Prev() == nil
+	ops.unfinished.Remove(op.place)
+	if next := ops.unfinished.Front(); wasFirst && next != nil && operationAt(next).first != nil {
+		close(operationAt(next).first)
+	}
+	op.failure, op.place, op.task.data = f, nil, nil
+	op.finished.Store(true)
+	close(op.done)
+	<-ops.slots
+}
+
+func (ops *operations) note(f *failure) {
+	switch ops.firstUnreported(); {
+	case slices.Contains(ops.unreported, f):
+	case len(ops.unreported) < maxUnreported:
+		ops.unreported = append(ops.unreported, f)
+	case len(ops.unreported) == maxUnreported:
+		ops.unreported = append(ops.unreported, &failure{err: f.err}) // stands for all further ones, until Flush
+	}
+}
+
+// Flush waits for all operations that this rank has started before. It returns the
+// first error that no Wait and no Flush has returned. Until then, such an error
+// also fails what is ordered behind [All].
+func (g *Group) Flush(ctx context.Context) error {
+	if err := g.operations.await(ctx); err != nil {
+		return err
+	}
+	return g.operations.report()
+}
+
+func (ops *operations) await(ctx context.Context) error {
+	ops.mu.Lock()
+	earlier := make([]*operation, 0, ops.unfinished.Len())
+	for place := ops.unfinished.Back(); place != nil; place = place.Prev() {
+		earlier = append(earlier, operationAt(place))
+	}
+	ops.mu.Unlock()
+	for _, op := range earlier {
+		select {
+		case <-op.done:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+func (ops *operations) report() error {
+	ops.mu.Lock()
+	defer ops.mu.Unlock()
+	f := ops.firstUnreported()
+	if f == nil {
+		return nil
+	}
+	for _, other := range ops.unreported {
+		other.reported.Store(true)
+	}
+	return f.err
+}

@@ -1,0 +1,183 @@
+package pgas_test
+
+import (
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/anishathalye/porcupine"
+	"github.com/stretchr/testify/assert"
+
+	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/rdmanet/pgas"
+)
+
+// event is one operation of a history. Zero stands for no value.
+type event struct {
+	Call, Return     int64
+	Kind, Key        int32
+	Value, Old, Seen int32
+	OK               bool
+}
+
+// history has two goroutines of each rank do operations. The hosts share no clock,
+// so a counter in global memory tells the time. Rank 0 gets the history.
+func (m member) history(steps int, do func(*event, *rand.Rand)) []event {
+	blocks, free := m.blocks(8)
+	defer free()
+	log, destroy := shared(m, func() (*pgas.Vector[event], error) { return pgas.NewVector[event](m.ctx, m.Group, 0) }, pgas.OpenVector)
+	defer destroy()
+	now := func() int64 { return must(pgas.WordAt[int64](m.Group, blocks[0]).Add(1, pgas.None).Old(m.ctx)) }
+	var clients sync.WaitGroup
+	for client := range 2 {
+		clients.Go(func() {
+			id := 2*int(m.Rank()) + client
+			random, events := rand.New(rand.NewPCG(uint64(id), 5)), make([]event, steps)
+			for i := range events {
+				events[i] = event{Call: now(), Value: int32(1 + id*steps + i)}
+				do(&events[i], random)
+				events[i].Return = now()
+			}
+			for _, e := range events {
+				check(log.PushBack(m.ctx, e))
+			}
+		})
+	}
+	clients.Wait()
+	if m.barrier(); m.Rank() != 0 {
+		return nil
+	}
+	return collect(log.All(m.ctx))
+}
+
+// judge checks a history against a step function on comparable states.
+func judge[S comparable](events []event, step func(S, event) (bool, S)) porcupine.CheckResult {
+	byKey := map[int32][]porcupine.Operation{}
+	for _, e := range events {
+		byKey[e.Key] = append(byKey[e.Key], porcupine.Operation{Input: e, Call: e.Call, Return: e.Return})
+	}
+	return porcupine.CheckOperationsTimeout(porcupine.Model{
+		Partition: func([]porcupine.Operation) [][]porcupine.Operation { return slices.Collect(maps.Values(byKey)) },
+		Init:      func() any { return *new(S) },
+		Step:      func(state, input, _ any) (bool, any) { return step(state.(S), input.(event)) },
+	}, slices.Concat(slices.Collect(maps.Values(byKey))...), testnet.Patience/2)
+}
+
+func overlap(events []event) bool {
+	return slices.ContainsFunc(events, func(e event) bool { return e.Return > e.Call+1 })
+}
+
+const (
+	mapLoad = iota
+	mapStore
+	mapLoadOrStore
+	mapSwapIf
+	mapDelete
+)
+
+func mapStep(value int32, e event) (bool, int32) {
+	switch {
+	case e.Kind == mapStore:
+		return true, e.Value
+	case e.Kind == mapSwapIf && value == e.Old && value != 0:
+		return e.OK, e.Value
+	case e.Kind == mapSwapIf:
+		return !e.OK, value
+	case e.Kind == mapLoadOrStore && value == 0:
+		return !e.OK && e.Seen == e.Value, e.Value
+	case e.Kind == mapDelete:
+		return e.Seen == value && e.OK == (value != 0), 0
+	}
+	return e.Seen == value && e.OK == (value != 0), value
+}
+
+func testMapIsLinearizable(m member) {
+	table, destroy := shared(m, func() (*pgas.Map[int32, int32], error) { return pgas.NewMap[int32, int32](m.ctx, m.Group) }, pgas.OpenMap)
+	defer destroy()
+	events := m.history(scaled(400), func(e *event, random *rand.Rand) {
+		var err error
+		switch e.Kind, e.Key = max(0, random.Int32N(7)-2), random.Int32N(6); e.Kind {
+		case mapLoad:
+			e.Seen, e.OK, err = table.Load(m.ctx, e.Key)
+		case mapStore:
+			err = table.Store(m.ctx, e.Key, e.Value)
+		case mapLoadOrStore:
+			e.Seen, e.OK, err = table.LoadOrStore(m.ctx, e.Key, e.Value)
+		case mapSwapIf:
+			e.Old = got(table.Load(m.ctx, e.Key)).Value
+			e.OK, err = table.CompareAndSwap(m.ctx, e.Key, e.Old, e.Value)
+		default:
+			e.Seen, e.OK, err = table.Delete(m.ctx, e.Key)
+		}
+		check(err)
+	})
+	if m.Rank() == 0 {
+		assert.True(m, overlap(events))
+		assert.Equal(m, porcupine.Ok, judge(events, mapStep))
+	}
+}
+
+const (
+	pushFront = iota
+	pushBack
+	popFront
+	popBack
+	dequeLen
+)
+
+// dequeStep has a rune for each element.
+func dequeStep(state string, e event) (bool, string) {
+	elements := []rune(state)
+	switch {
+	case e.Kind == pushFront:
+		return true, string(e.Value) + state
+	case e.Kind == pushBack:
+		return true, state + string(e.Value)
+	case e.Kind == dequeLen:
+		return int(e.Seen) == len(elements), state
+	case state == "":
+		return !e.OK, state
+	case e.Kind == popFront:
+		return e.OK && e.Seen == elements[0], string(elements[1:])
+	}
+	return e.OK && e.Seen == elements[len(elements)-1], string(elements[:len(elements)-1])
+}
+
+func testDequeIsLinearizable(m member) {
+	d, destroy := shared(m, func() (*pgas.Deque[int32], error) { return pgas.NewDeque[int32](m.ctx, m.Group, 2) }, pgas.OpenDeque)
+	defer destroy()
+	// More pops than pushes keep it short, and so the orders that the check must try few.
+	kinds := []int32{pushFront, pushBack, popFront, popFront, popBack, popBack, dequeLen}
+	events := m.history(scaled(200), func(e *event, random *rand.Rand) {
+		var err error
+		switch e.Kind = kinds[random.IntN(len(kinds))]; e.Kind {
+		case pushFront:
+			err = d.PushFront(m.ctx, e.Value)
+		case pushBack:
+			err = d.PushBack(m.ctx, e.Value)
+		case popFront:
+			e.Seen, e.OK, err = d.PopFront(m.ctx)
+		case popBack:
+			e.Seen, e.OK, err = d.PopBack(m.ctx)
+		default:
+			e.Seen = int32(must(d.Len(m.ctx)))
+		}
+		check(err)
+	})
+	if m.Rank() == 0 {
+		assert.True(m, overlap(events))
+		assert.Equal(m, porcupine.Ok, judge(events, dequeStep))
+	}
+}
+
+func TestTheJudgeSeesWrongHistories(t *testing.T) {
+	assert.Equal(t, porcupine.Illegal, judge([]event{
+		{Call: 1, Return: 2, Kind: mapStore, Value: 7}, {Call: 3, Return: 4, Kind: mapLoad},
+	}, mapStep))
+	assert.Equal(t, porcupine.Illegal, judge([]event{
+		{Call: 1, Return: 2, Kind: pushBack, Value: 7},
+		{Call: 3, Return: 6, Kind: popFront, Seen: 7, OK: true}, {Call: 4, Return: 5, Kind: popBack, Seen: 7, OK: true},
+	}, dequeStep))
+}

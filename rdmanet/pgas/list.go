@@ -1,0 +1,251 @@
+package pgas
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+
+	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
+)
+
+// Element names an element of a [List], on every rank. Zero names none.
+type Element uint64
+
+// Rank returns the rank that holds the element's value.
+func (e Element) Rank() Rank { return Addr(e).Rank() }
+
+func (e Element) key() []byte { return message.AppendWords(nil, uint64(e)) }
+
+// List is a doubly linked list. Its order is kept on one rank, and each element's
+// value on a rank of the caller's choice.
+type List[T any] struct {
+	container
+	elements codec[T]
+}
+
+func newList[T any](g *Group, id ID) (l *List[T], signature string, err error) {
+	l = &List[T]{container: container{g, id}}
+	l.elements, err = newCodec[T]()
+	return l, "List of " + l.elements.signature, err
+}
+
+// NewList makes an empty list, whose order is kept on a rank.
+func NewList[T any](ctx context.Context, g *Group, rank Rank) (*List[T], error) {
+	l, signature, err := newList[T](g, 0)
+	if err == nil {
+		err = l.create(ctx, rank, message.Chain, 0, signature, nil)
+	}
+	return unlessError(l, err)
+}
+
+// OpenList returns a list that any rank has made.
+func OpenList[T any](ctx context.Context, g *Group, id ID) (*List[T], error) {
+	l, signature, err := newList[T](g, id)
+	if err == nil {
+		_, err = l.open(ctx, signature)
+	}
+	return unlessError(l, err)
+}
+
+// insert stores the value and then links it, so that nobody finds an element without one.
+func (l *List[T]) insert(ctx context.Context, neighbour Element, towards message.End, v T, rank Rank) (Element, error) {
+	kept, err := l.callOn(ctx, rank, message.Request{Op: message.Keep, Value: l.elements.encode(&v)})
+	if err != nil {
+		return 0, err
+	}
+	e, ctx := Element(kept.A), context.WithoutCancel(ctx)
+	if _, err = l.call(ctx, message.Request{Op: message.Link, A: uint64(neighbour), B: towards, Key: e.key()}); err != nil {
+		_, _ = l.callOn(ctx, rank, message.Request{Op: message.Drop, Key: e.key()})
+		return 0, err
+	}
+	return e, nil
+}
+
+// PushFront adds v at the front, and keeps it on a rank.
+func (l *List[T]) PushFront(ctx context.Context, v T, rank Rank) (Element, error) {
+	return l.insert(ctx, 0, message.Back, v, rank)
+}
+
+// PushBack adds v at the back, and keeps it on a rank.
+func (l *List[T]) PushBack(ctx context.Context, v T, rank Rank) (Element, error) {
+	return l.insert(ctx, 0, message.Front, v, rank)
+}
+
+// InsertBefore adds v in front of mark, and keeps it on a rank.
+func (l *List[T]) InsertBefore(ctx context.Context, v T, mark Element, rank Rank) (Element, error) {
+	if mark == 0 {
+		return 0, ErrNoElement
+	}
+	return l.insert(ctx, mark, message.Front, v, rank)
+}
+
+// InsertAfter adds v behind mark, and keeps it on a rank.
+func (l *List[T]) InsertAfter(ctx context.Context, v T, mark Element, rank Rank) (Element, error) {
+	if mark == 0 {
+		return 0, ErrNoElement
+	}
+	return l.insert(ctx, mark, message.Back, v, rank)
+}
+
+func (l *List[T]) remove(ctx context.Context, e Element, towards message.End) (v T, ok bool, err error) {
+	reply, err := l.call(ctx, message.Request{Op: message.Unlink, A: uint64(e), B: towards})
+	if err == nil && reply.Status == message.OK {
+		e = Element(reply.A)
+		reply, err = l.callOn(context.WithoutCancel(ctx), e.Rank(), message.Request{Op: message.Drop, Key: e.key()})
+	}
+	return found(&l.elements, reply, err)
+}
+
+// Delete removes an element, and returns its value.
+func (l *List[T]) Delete(ctx context.Context, e Element) (v T, err error) {
+	if e == 0 {
+		return v, ErrNoElement
+	}
+	v, _, err = l.remove(ctx, e, 0)
+	return v, err
+}
+
+// PopFront removes the first element, and reports whether there was one.
+func (l *List[T]) PopFront(ctx context.Context) (v T, ok bool, err error) {
+	return l.remove(ctx, 0, message.Back)
+}
+
+// PopBack removes the last element, and reports whether there was one.
+func (l *List[T]) PopBack(ctx context.Context) (v T, ok bool, err error) {
+	return l.remove(ctx, 0, message.Front)
+}
+
+// Next returns the element behind e, or zero at the back. Behind zero is the front.
+func (l *List[T]) Next(ctx context.Context, e Element) (Element, error) {
+	reply, err := l.call(ctx, message.Request{Op: message.Step, A: uint64(e), B: message.Back})
+	return Element(reply.A), err
+}
+
+// Prev returns the element before e, or zero at the front. Before zero is the back.
+func (l *List[T]) Prev(ctx context.Context, e Element) (Element, error) {
+	reply, err := l.call(ctx, message.Request{Op: message.Step, A: uint64(e), B: message.Front})
+	return Element(reply.A), err
+}
+
+// At returns an element's value.
+func (l *List[T]) At(ctx context.Context, e Element) (v T, err error) {
+	values, err := l.fetch(ctx, []uint64{uint64(e)})
+	if value, ok := values[e]; ok {
+		return l.elements.decode(value), nil
+	}
+	return v, cmp.Or(err, ErrNoElement)
+}
+
+// Set replaces an element's value.
+func (l *List[T]) Set(ctx context.Context, e Element, v T) error {
+	_, err := l.callOn(ctx, e.Rank(), message.Request{Op: message.Replace, Key: e.key(), Value: l.elements.encode(&v)})
+	return err
+}
+
+// Len returns the number of elements.
+func (l *List[T]) Len(ctx context.Context) (int, error) {
+	reply, err := l.call(ctx, message.Request{Op: message.Len})
+	return int(reply.A), err
+}
+
+// Find returns the first element whose value is v, or zero.
+func (l *List[T]) Find(ctx context.Context, v T) (first Element, err error) {
+	want := l.elements.encode(&v)
+	err = l.walk(ctx, func(e Element, value []byte) bool {
+		if bytes.Equal(value, want) {
+			first = e
+		}
+		return first == 0
+	})
+	return first, err
+}
+
+// All returns an iterator that fetches the elements in batches, and a function that
+// returns the error that ended its last run. Elements may be added and removed
+// meanwhile. If a whole batch and the element behind it are, the error is [ErrNoElement].
+func (l *List[T]) All(ctx context.Context) (all iter.Seq2[Element, T], err func() error) {
+	var failure error
+	return func(yield func(Element, T) bool) {
+		failure = l.walk(ctx, func(e Element, value []byte) bool { return yield(e, l.elements.decode(value)) })
+	}, func() error { return failure }
+}
+
+func (l *List[T]) walk(ctx context.Context, each func(Element, []byte) bool) error {
+	for q := (message.Request{Op: message.Walk}); ; {
+		batch, err := l.call(ctx, q)
+		if errors.Is(err, ErrNoElement) {
+			return fmt.Errorf("%w any more, so the iteration has lost its place; start again", err)
+		}
+		if err != nil {
+			return err
+		}
+		elements := message.Words(batch.Data)
+		values, err := l.fetch(ctx, elements)
+		if err != nil {
+			return err
+		}
+		for _, e := range elements {
+			if value, ok := values[Element(e)]; ok && !each(Element(e), value) {
+				return nil
+			}
+		}
+		if q.A, q.Key = batch.A, batch.Data; batch.A == 0 {
+			return nil
+		}
+	}
+}
+
+func keysByRank(elements []uint64) map[Rank][]byte {
+	keys := map[Rank][]byte{}
+	for _, e := range elements {
+		keys[Element(e).Rank()] = message.AppendWords(keys[Element(e).Rank()], e)
+	}
+	return keys
+}
+
+// fetch leaves out the elements that have been removed.
+func (l *List[T]) fetch(ctx context.Context, elements []uint64) (map[Element][]byte, error) {
+	values := make(map[Element][]byte, len(elements))
+	for rank, keys := range keysByRank(elements) {
+		for len(keys) > 0 {
+			reply, err := l.callOn(ctx, rank, message.Request{Op: message.Fetch, Key: keys})
+			if err != nil {
+				return nil, err
+			}
+			if reply.A == 0 || reply.A > uint64(len(keys)/8) {
+				return nil, garbled(rank)
+			}
+			pairs(reply.Data, func(key, value []byte) bool {
+				for _, e := range message.Words(key) {
+					values[Element(e)] = value
+				}
+				return true
+			})
+			keys = keys[8*reply.A:]
+		}
+	}
+	return values, nil
+}
+
+// Clear removes the elements in batches, until there is none.
+func (l *List[T]) Clear(ctx context.Context) error { return l.empty(ctx, message.Clear) }
+
+// Destroy clears the list and frees it, for all ranks.
+func (l *List[T]) Destroy(ctx context.Context) error { return l.empty(ctx, message.Destroy) }
+
+// empty goes on past a rank that is lost.
+func (l *List[T]) empty(ctx context.Context, op message.Op) (first error) {
+	for {
+		unlinked, err := l.call(ctx, message.Request{Op: op})
+		if err != nil || len(unlinked.Data) == 0 {
+			return cmp.Or(first, err)
+		}
+		for rank, keys := range keysByRank(message.Words(unlinked.Data)) {
+			_, err := l.callOn(context.WithoutCancel(ctx), rank, message.Request{Op: message.Drop, Key: keys})
+			first = cmp.Or(first, err)
+		}
+	}
+}

@@ -1,0 +1,204 @@
+package pgas
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
+	"github.com/go-rdma/rdma/rdmanet/rma"
+)
+
+// span is a range of a rank's address space.
+type span struct{ base, size offset }
+
+func (s span) holds(at offset, size int) bool {
+	return size >= 0 && at >= s.base && at-s.base <= s.size && offset(size) <= s.size-(at-s.base)
+}
+
+// searchSpans returns the index of the last of sorted that starts no later than at, or -1.
+func searchSpans[T interface{ start() offset }](sorted []T, at offset) int {
+	i, exact := slices.BinarySearchFunc(sorted, at, func(s T, at offset) int { return cmp.Compare(s.start(), at) })
+	if exact {
+		return i
+	}
+	return i - 1
+}
+
+func (s span) start() offset { return s.base }
+
+// segment is a region of this rank's.
+type segment struct {
+	span
+	region *rma.Region
+	users  sync.WaitGroup
+
+	mu   sync.Mutex
+	keys map[*rma.Endpoint]rma.Key // made when a rank first asks
+}
+
+// space is this rank's part of the global address space.
+type space struct {
+	mu       sync.RWMutex
+	segments []*segment // by base; nil once the group is closed
+	next     offset     // addresses are used again only when all others have been
+}
+
+func newSegment(base offset, r *rma.Region) *segment {
+	return &segment{span: span{base, offset(len(r.Bytes()))}, region: r, keys: map[*rma.Endpoint]rma.Key{}}
+}
+
+func (sp *space) init(starter, heap *rma.Region) {
+	sp.segments, sp.next = []*segment{newSegment(starterBase, starter), newSegment(heapBase, heap)}, registeredBase
+}
+
+func (sp *space) close() {
+	sp.mu.Lock()
+	segments := sp.segments
+	sp.segments = nil
+	sp.mu.Unlock()
+	for _, s := range segments {
+		s.users.Wait()
+	}
+}
+
+// hold returns local memory, which stays registered until the segment's users.Done.
+func (sp *space) hold(at Addr, size int) (*segment, []byte, error) {
+	sp.mu.RLock()
+	defer sp.mu.RUnlock()
+	if sp.segments == nil {
+		return nil, nil, ErrClosed
+	}
+	i := searchSpans(sp.segments, at.offset())
+	if i < 0 || !sp.segments[i].holds(at.offset(), size) {
+		return nil, nil, badRange(at, size)
+	}
+	s := sp.segments[i]
+	s.users.Add(1)
+	return s, s.region.Bytes()[at.offset()-s.base:][:size:size], nil
+}
+
+// forget drops the keys of an endpoint that is ending.
+func (sp *space) forget(e *rma.Endpoint) {
+	sp.mu.RLock()
+	defer sp.mu.RUnlock()
+	for _, s := range sp.segments {
+		s.mu.Lock()
+		delete(s.keys, e)
+		s.mu.Unlock()
+	}
+}
+
+// room returns the first base from there on that has a free page on both sides.
+func (sp *space) room(from, size offset) (base offset, ok bool) {
+	base = from
+	for _, s := range sp.segments {
+		if base+size+pageSize > s.base {
+			base = max(base, (s.base+s.size+2*pageSize-1)&^(pageSize-1))
+		}
+	}
+	return base, base+size <= spaceEnd
+}
+
+// Register gives a region an address, through which every rank can read and change
+// it. The region stays the caller's: close it after [Group.Unregister] or
+// [Group.Close], and not before.
+func (g *Group) Register(region *rma.Region) (Addr, error) {
+	if region == nil {
+		return 0, fmt.Errorf("%w: a nil region; get one from rma.Allocate", ErrBadAddress)
+	}
+	if _, err := rma.View[byte](region, 0, 0); err != nil {
+		return 0, fmt.Errorf("%w: %w", ErrBadAddress, err)
+	}
+	sp, size := &g.space, offset(len(region.Bytes()))
+	sp.mu.Lock()
+	defer sp.mu.Unlock()
+	if sp.segments == nil {
+		return 0, ErrClosed
+	}
+	base, ok := sp.room(sp.next, size)
+	if !ok {
+		base, ok = sp.room(registeredBase, size)
+	}
+	if !ok {
+		return 0, fmt.Errorf("%w: a rank's registered regions have 768 GiB of addresses together; unregister some", ErrNoMemory)
+	}
+	sp.segments = slices.Insert(sp.segments, searchSpans(sp.segments, base)+1, newSegment(base, region))
+	sp.next = (base + size + 2*pageSize - 1) &^ (pageSize - 1)
+	return addrOf(g.Rank(), base), nil
+}
+
+// Unregister ends an address that Register returned here. Operations in flight
+// finish first, and later ones fail with [ErrBadAddress]. It waits for other ranks
+// no longer than [Config.Timeout].
+func (g *Group) Unregister(at Addr) error {
+	sp := &g.space
+	sp.mu.Lock()
+	i := searchSpans(sp.segments, at.offset())
+	if i < 0 || at != addrOf(g.Rank(), sp.segments[i].base) || at.offset() < registeredBase {
+		defer sp.mu.Unlock()
+		if sp.segments == nil {
+			return ErrClosed
+		}
+		return fmt.Errorf("%w: %v is not what Register returned on this rank", ErrBadAddress, at)
+	}
+	s := sp.segments[i]
+	sp.segments = slices.Delete(sp.segments, i, i+1)
+	sp.mu.Unlock()
+
+	s.users.Wait()
+	ctx, cancel := context.WithTimeout(g.ctx, g.settings.Timeout)
+	defer cancel()
+	var revocations sync.WaitGroup
+	for e, key := range s.keys {
+		revocations.Go(func() { _ = e.Revoke(ctx, key) })
+	}
+	revocations.Wait()
+	return nil
+}
+
+// Local returns this rank's memory at an address. The bytes must not be used after
+// their region's Close, or the group's.
+func (g *Group) Local(at Addr, size int) ([]byte, error) {
+	if at.Rank() != g.Rank() {
+		return nil, fmt.Errorf("%w of rank %d: %v is another rank's; use Get", ErrBadAddress, g.Rank(), at)
+	}
+	s, b, err := g.space.hold(at, size)
+	if err == nil {
+		s.users.Done()
+	}
+	return b, err
+}
+
+// resolve exposes the region at an offset to a rank that asks.
+func (g *Group) resolve(e *rma.Endpoint, at offset) message.Reply {
+	s, _, err := g.space.hold(addrOf(g.Rank(), at), 0)
+	if err != nil {
+		return replyFor(err)
+	}
+	defer s.users.Done()
+	s.mu.Lock()
+	key, exposed := s.keys[e]
+	s.mu.Unlock()
+	if !exposed {
+		ctx, cancel := context.WithTimeout(g.ctx, g.settings.Timeout)
+		defer cancel()
+		if key, err = e.Expose(ctx, s.region, rma.Read|rma.Write|rma.Modify); err != nil {
+			return replyFor(cmp.Or(g.closedError(), err))
+		}
+		s.mu.Lock()
+		s.keys[e] = key
+		s.mu.Unlock()
+	}
+	b, _ := key.MarshalBinary()
+	return message.Reply{A: uint64(s.base), Data: b}
+}
+
+func (g *Group) closedError() error {
+	if g.ctx.Err() != nil {
+		return ErrClosed
+	}
+	return nil
+}

@@ -1,0 +1,105 @@
+package pgas
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
+	"github.com/go-rdma/rdma/rdmanet/rma"
+)
+
+// window is a region of another rank's.
+type window struct {
+	span
+	key    rma.Key
+	mapped bool // here, so that every access is done at once
+}
+
+// maxWindows is the most that a connection remembers. Others are asked for again.
+const maxWindows = 1024
+
+// windows are those that one connection has used.
+type windows struct {
+	mu     sync.Mutex
+	sorted atomic.Pointer[[]window] // replaced, never changed
+}
+
+func (ws *windows) find(at offset) *window {
+	if all := ws.sorted.Load(); all != nil {
+		if i := searchSpans(*all, at); i >= 0 && (*all)[i].holds(at, 0) {
+			return &(*all)[i]
+		}
+	}
+	return nil
+}
+
+// replace forgets what overlaps the span, and remembers w instead unless it is nil.
+func (ws *windows) replace(s span, w *window) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	var all []window
+	if old := ws.sorted.Load(); old != nil && len(*old) < maxWindows {
+		all = slices.DeleteFunc(slices.Clone(*old), func(o window) bool { return o.base <= s.base+s.size && s.base <= o.base+o.size })
+	}
+	if w != nil {
+		all = slices.Insert(all, searchSpans(all, w.base)+1, *w)
+	}
+	ws.sorted.Store(&all)
+}
+
+// errMustWait is for an operation that was to be done at once or not at all.
+var errMustWait = errors.New("it must wait for another rank")
+
+// window asks the rank about an address if need be, unless it is in a hurry.
+func (p *peer) window(at Addr, size int, hurry bool) (*window, error) {
+	w := p.windows.find(at.offset())
+	switch known := w != nil && w.holds(at.offset(), size); {
+	case hurry && (!known || !w.mapped):
+		return nil, errMustWait
+	case known:
+		return w, nil
+	}
+	reply, err := p.call(context.Background(), &message.Request{Op: message.Resolve, A: uint64(at.offset())})
+	if errors.Is(err, ErrBadAddress) {
+		err = badRange(at, size)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if w = new(window); w.key.UnmarshalBinary(reply.Data) != nil {
+		return nil, garbled(p.rank)
+	}
+	w.span, w.mapped = span{offset(reply.A), offset(w.key.Size())}, p.shared && p.endpoint.Direct(w.key)
+	if p.windows.replace(w.span, w); !w.holds(at.offset(), size) {
+		return nil, badRange(at, size)
+	}
+	return w, nil
+}
+
+var requests = sync.Pool{New: func() any { return new(rma.Request) }}
+
+// access does one operation on the rank's memory.
+func (p *peer) access(a *access, hurry bool) error {
+	r, _ := requests.Get().(*rma.Request)
+	defer requests.Put(r)
+	for {
+		w, err := p.window(a.at, a.size(), hurry)
+		if err != nil {
+			return err
+		}
+		switch err = a.remotely(p.endpoint, w.key.At(int64(a.at.offset()-w.base)), r); {
+		case err == nil:
+			return nil
+		case errors.Is(err, rma.ErrRevoked): // the address may have been given to another region
+			p.windows.replace(w.span, nil)
+		case errors.Is(err, rma.ErrPeerLost), errors.Is(err, rma.ErrClosed):
+			return p.failure(err)
+		default:
+			return fmt.Errorf("pgas: at %v: %w", a.at, err)
+		}
+	}
+}
