@@ -69,6 +69,15 @@ func TestEveryShapeRunsOnSharedMemory(t *testing.T) {
 	}
 }
 
+func TestTheOtherSuitesRunOnSharedMemory(t *testing.T) {
+	r, _ := smoke(t, "-workloads", "^(rma-((puts?|get|tag)-64B|cas)|object-(list|structs-20k)|pgas-((put|get|copy)-64B|ma.*))$",
+		"-contenders", "rdmanet,object,object-tree,arena,gob,protobuf,flatbuffers,raw")
+	assert.Len(t, r.Rows, 5+10+7)
+	for _, row := range r.Rows {
+		assert.Equal(t, trial.SharedMemory, row.Label, row.Workload.Name)
+	}
+}
+
 func TestConditions(t *testing.T) {
 	r, _ := smoke(t, "-workloads", "^echo-64B$", "-contenders", "rdmanet,unix", "-conditions", "all")
 	assert.Len(t, r.Rows, 2*len(trial.Conditions()))

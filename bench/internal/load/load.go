@@ -83,6 +83,10 @@ func (c *Callers) Run(d time.Duration) (trial.Timing, error) {
 		latencies = append(latencies, t.latencies...)
 	}
 	c.perOp = max(1, timing.Elapsed*time.Duration(n)/time.Duration(timing.Ops))
+	if first := tallies[0].latencies; timing.Ops >= trial.DriftOps && len(first) >= 10 {
+		timing.Early = max(1, stats.Median(first[:len(first)/10])-overhead)
+		timing.Late = max(1, stats.Median(first[len(first)-len(first)/10:])-overhead)
+	}
 	if len(latencies) > 0 {
 		slices.Sort(latencies)
 		timing.P50 = max(1, stats.Percentile(latencies, 50)-overhead)

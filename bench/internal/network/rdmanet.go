@@ -20,8 +20,8 @@ var RDMANetToPlain = Network{Name: RDMANet.Name, Listen: TCP.Listen, Dial: dialP
 // device is the RDMA device of this process's connections.
 var device atomic.Pointer[string]
 
-// config is the default one, except that shared memory may not stand in for RDMA.
-func config(s trial.Setup) rdmanet.Config {
+// Config is the default one, except that shared memory may not stand in for RDMA.
+func Config(s trial.Setup) rdmanet.Config {
 	if s.Transport == rdmanet.RDMA {
 		return rdmanet.Config{Transports: []rdmanet.Transport{rdmanet.RDMA, rdmanet.TCP}}
 	}
@@ -29,7 +29,7 @@ func config(s trial.Setup) rdmanet.Config {
 }
 
 func dial(s trial.Setup, server trial.Address) (net.Conn, error) {
-	d := rdmanet.Dialer{Config: config(s)}
+	d := rdmanet.Dialer{Config: Config(s)}
 	c, err := d.Dial("tcp", string(server))
 	if err != nil {
 		return nil, err
@@ -46,7 +46,7 @@ func dialPlain(_ trial.Setup, server trial.Address) (net.Conn, error) {
 }
 
 func listen(s trial.Setup, fail func(error)) (net.Listener, error) {
-	lc := rdmanet.ListenConfig{Config: config(s)}
+	lc := rdmanet.ListenConfig{Config: Config(s)}
 	l, err := lc.Listen(context.Background(), "tcp", anyPort(s))
 	if err != nil {
 		return nil, err
@@ -78,8 +78,10 @@ func (l strictListener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-func require(c net.Conn, want rdmanet.Transport) error {
-	info := rdmanet.Inspect(c)
+func require(c net.Conn, want rdmanet.Transport) error { return Require(rdmanet.Inspect(c), want) }
+
+// Require returns an error unless a connection is on that transport.
+func Require(info rdmanet.Info, want rdmanet.Transport) error {
 	switch {
 	case info.Transport != want && info.Reason != nil:
 		return fmt.Errorf("rdmanet fell back to %v, want %v (%s): %w", info.Transport, want, info.Code, info.Reason)

@@ -4,6 +4,7 @@ package peer
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -31,6 +32,7 @@ const (
 type program struct {
 	name          trial.ContenderName
 	file          string
+	serverFile    string // if it is another
 	debianPackage string
 	env           []string
 	suits         func(trial.Route) bool
@@ -62,14 +64,16 @@ func (p program) contender() trial.Contender {
 }
 
 func (p program) installed() error {
-	if _, err := exec.LookPath(p.file); err != nil {
-		return fmt.Errorf("%s is not installed (Debian package %s)", p.file, p.debianPackage)
+	for _, file := range []string{p.file, cmp.Or(p.serverFile, p.file)} {
+		if _, err := exec.LookPath(file); err != nil {
+			return fmt.Errorf("%s is not installed (Debian package %s)", file, p.debianPackage)
+		}
 	}
 	return nil
 }
 
 func (p program) serve(s trial.Setup, fail func(error)) (trial.Address, error) {
-	address, err := freePort(s.Host)
+	address, err := FreePort(s.Host)
 	if err != nil {
 		return "", err
 	}
@@ -128,7 +132,11 @@ func (p program) start(s side) (wait func() (string, error), err error) {
 		return nil, err
 	}
 	var output bytes.Buffer
-	cmd := exec.Command(p.file, args...)
+	file := p.file
+	if !s.client {
+		file = cmp.Or(p.serverFile, file)
+	}
+	cmd := exec.Command(file, args...)
 	cmd.Env = append(os.Environ(), p.env...)
 	cmd.Stdout, cmd.Stderr = &output, &output
 	return func() (string, error) {
@@ -153,7 +161,8 @@ func audit(s trial.Setup) (trial.Label, error) {
 	return trial.DeviceLabel(port.device), err
 }
 
-func freePort(host netip.Addr) (netip.AddrPort, error) {
+// FreePort returns an address of this host that nobody listens on.
+func FreePort(host netip.Addr) (netip.AddrPort, error) {
 	l, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(host, 0)))
 	if err != nil {
 		return netip.AddrPort{}, err

@@ -30,6 +30,7 @@ func (r *Report) WriteMarkdown(w io.Writer) error {
 			figures(rows).write(&b)
 			rivals(rows).write(&b)
 			verbs(rows).write(&b)
+			drifts(rows).write(&b)
 		}
 	}
 	_, err := io.WriteString(w, b.String())
@@ -82,6 +83,20 @@ func verbs(rows []Row) table {
 		}
 		add("message", row.VerbsPerMessage)
 		add("MiB", row.VerbsPerMiB)
+	}
+	return t
+}
+
+func drifts(rows []Row) table {
+	t := table{{"Workload", "Contender", "Operations", "p50, first tenth", "p50, last tenth"}}
+	for _, row := range rows {
+		for _, r := range row.Rounds {
+			if r.Early > 0 {
+				t = append(t, []string{
+					string(row.Workload.Name), row.who(), count(float64(r.Ops)), nanoseconds(float64(r.Early)), nanoseconds(float64(r.Late)),
+				})
+			}
+		}
 	}
 	return t
 }

@@ -11,7 +11,7 @@ import (
 
 // All returns the workloads of every suite.
 func All() []trial.Workload {
-	return slices.Concat(connections(), oneSided(), typedVerbs(), objects())
+	return slices.Concat(connections(), oneSided(), typedVerbs(), objects(), globalMemory())
 }
 
 // Find returns one contender of one workload.

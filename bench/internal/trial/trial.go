@@ -108,7 +108,14 @@ type Timing struct {
 	Elapsed time.Duration `json:"elapsedNs"`
 	P50     time.Duration `json:"p50Ns,omitzero"`
 	P99     time.Duration `json:"p99Ns,omitzero"`
+	// Early and Late are the median latencies of the first and the last tenth of a
+	// run of at least DriftOps.
+	Early time.Duration `json:"earlyP50Ns,omitzero"`
+	Late  time.Duration `json:"lateP50Ns,omitzero"`
 }
+
+// DriftOps is how many operations make a run long enough to show a drift.
+const DriftOps = 10_000_000
 
 // Rate returns operations per second.
 func (t Timing) Rate() float64 { return float64(t.Ops) / t.Elapsed.Seconds() }
