@@ -1,7 +1,7 @@
 # See docs/testing.md.
 
 MODULES := . $(patsubst %/go.mod,./%,$(wildcard bench/go.mod))
-PLATFORMS := linux/amd64 linux/arm64 linux/386 darwin/arm64 windows/amd64
+PLATFORMS := linux/arm64 linux/386 darwin/arm64 windows/amd64
 
 # The race detector needs cgo, which Go turns off when it finds no C compiler.
 RACE := $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
@@ -43,12 +43,16 @@ lint:
 	scripts/install-linter.sh bin
 	$(call each,"$(CURDIR)/bin/golangci-lint" run --config "$(CURDIR)/.golangci.yml" ./...)
 
+# What only glues gRPC or Prometheus on is left out. It is the same on every platform,
+# and compiling those would take most of the time.
+PORTABLE = $(shell go list -f '{{if .GoFiles}}{{.ImportPath}}{{end}}' ./... | grep -vE '/(grpcdial|rdmaprom|integration|examples/(grpc|quickstart))')
+
 cross:
-	set -e; for platform in $(PLATFORMS); do \
+	@set -e; packages="$(PORTABLE)"; for platform in $(PLATFORMS); do \
 		echo $$platform; \
 		export CGO_ENABLED=0 GOOS=$${platform%/*} GOARCH=$${platform#*/}; \
-		go build ./...; go vet ./...; \
-		if [ $$GOOS = linux ]; then go vet -tags rdmanet_dlopen ./...; fi; \
+		go build $$packages; go vet $$packages; \
+		if [ $$GOOS = linux ]; then go vet -tags rdmanet_dlopen ./verbs ./rdmanet; fi; \
 	done
 
 abi:

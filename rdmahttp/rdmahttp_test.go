@@ -85,7 +85,7 @@ func TestTransportHasTheUsualDefaults(t *testing.T) {
 
 func TestErrorsAreThoseOfNetHTTP(t *testing.T) {
 	leak.Check(t)
-	require.EqualError(t, rdmahttp.ListenAndServe(&http.Server{Addr: "no port"}), http.ListenAndServe("no port", nil).Error())
+	require.EqualError(t, rdmahttp.ListenAndServe(&http.Server{Addr: "no port"}), http.ListenAndServe("no port", nil).Error()) //nolint:staticcheck // The address is meant to be wrong.
 	require.EqualError(t, rdmahttp.ListenAndServeTLS(&http.Server{Addr: "127.0.0.1:0"}, "missing", "missing"),
 		http.ListenAndServeTLS("127.0.0.1:0", "missing", "missing", nil).Error())
 	assert.Equal(t, rdmanet.ReasonUnmanaged, rdmahttp.Inspect(new(http.Request)).Code)

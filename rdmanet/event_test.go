@@ -98,7 +98,7 @@ func TestShutDoorIsReportedAndOpenedLater(t *testing.T) {
 
 func TestLogsOnlyWhenAsked(t *testing.T) {
 	defer slog.SetDefault(slog.Default())
-	for level, want := range map[string][2]int{"": {0, 0}, "Warning": {0, 0}, "1": {2, 0}, " debug ": {2, 2}} {
+	for level, want := range map[string][2]int{"": {0, 0}, "Warning": {0, 0}, "1": {2, 0}, " debug ": {2, 2}} { //nolint:gocritic // The spaces are a spelling that must work.
 		t.Run(level, func(t *testing.T) {
 			leak.Check(t)
 			t.Cleanup(func() { process.FlushLog(testnet.Patience) })

@@ -59,7 +59,7 @@ func TestWithoutTCPAFallbackIsAnError(t *testing.T) {
 	_, err := dial(t, testnet.SharedMemory(t), only)
 	require.NoError(t, err)
 	_, err = dial(t, testnet.Plain(), only)
-	require.IsType(t, &net.OpError{}, err)
+	require.IsType(t, &net.OpError{}, err) //nolint:testifylint // Programs assert the type, so it may not be wrapped.
 	assert.Equal(t, rdmanet.ReasonPlainPeer, rdmanet.CodeOf(err))
 	assert.Empty(t, rdmanet.CodeOf(io.EOF))
 }
@@ -81,7 +81,7 @@ func TestWrongSettingsAreNamed(t *testing.T) {
 	_, listenErr := rdmanet.Listen("tcp", "127.0.0.1:0")
 	_, acceptErr := rdmanet.Wrap(plain).Accept()
 	for _, err := range []error{dialErr, listenErr, acceptErr} {
-		require.IsType(t, &net.OpError{}, err)
+		require.IsType(t, &net.OpError{}, err) //nolint:testifylint // Programs assert the type, so it may not be wrapped.
 		require.ErrorContains(t, err, `RDMANET_SPIN="fast": want off, or a time`)
 	}
 }

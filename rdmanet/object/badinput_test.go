@@ -202,8 +202,8 @@ func claims[T any](t *testing.T, root []byte) {
 
 func TestClaimsAloneAllocateLittle(t *testing.T) {
 	type big struct {
-		next *big
-		data [64 << 10]byte
+		Next *big
+		Data [64 << 10]byte
 	}
 	for _, n := range []uint64{1 << 20, 1 << 26, 1 << 40, 1<<63 - 1} {
 		length := binary.AppendUvarint([]byte{3}, n)

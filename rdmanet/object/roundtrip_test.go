@@ -146,7 +146,7 @@ func TestNamedReferencesShareWithUnnamedOnes(t *testing.T) {
 	one, m := new(1), table{}
 	m[0] = m
 	got := roundTrip(t, all{one, one, m, m})
-	assert.Same(t, got.a, (*int)(got.b))
+	assert.Same(t, (*int)(got.b), got.a)
 	got.c[0][5] = nil
 	assert.Len(t, got.d, 2)
 }
@@ -201,7 +201,7 @@ func TestTimesThatWereEqualStayEqual(t *testing.T) {
 // Values with little to send and much to allocate need filler.
 func TestValuesThatAreMostlyNothing(t *testing.T) {
 	type sparse struct {
-		used byte
+		Used byte
 		_    [4 << 10]byte
 	}
 	type chain *chain

@@ -151,7 +151,7 @@ func (b *barrier) await(ctx context.Context, number uint64, ranks []Rank) error 
 
 func (b *barrier) hear(from Rank, q *message.Request) {
 	if q.Op == message.Break {
-		b.breakFrom(q.A, b.group.peers.lose(lostAsToldBy(q.B, from)))
+		_ = b.breakFrom(q.A, b.group.peers.lose(lostAsToldBy(q.B, from)))
 		return
 	}
 	b.mu.Lock()

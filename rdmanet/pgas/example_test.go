@@ -13,7 +13,7 @@ func Example() {
 	ctx := context.Background()
 	g, err := pgas.Join(ctx, nil)
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	defer g.Close()
 
@@ -22,17 +22,17 @@ func Example() {
 	next := (g.Rank() + 1) % pgas.Rank(g.Size())
 	block, err := g.Malloc(ctx, 5, next)
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	put := g.Put(block, []byte("hello"), pgas.None)
 	pgas.WordAt[pgas.Addr](g, g.Starter(next)).Swap(block, put)
 	if err := g.Barrier(ctx); err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 
 	mine, err := pgas.WordAt[pgas.Addr](g, g.Starter(g.Rank())).Load(pgas.None).Old(ctx)
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	greeting, err := g.Local(mine, 5)
 	fmt.Println(string(greeting), err)
