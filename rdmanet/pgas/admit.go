@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -43,17 +44,22 @@ const (
 	wrongSize
 	rankTaken
 	wrongGroup
+	groupFull
+	exiled
 )
 
-func (v verdict) String() string {
-	reasons := []string{
-		wrongSecret: "the secrets differ; give every rank the same PGAS_SECRET",
-		wrongSize:   "the sizes differ; give every rank the same one",
-		rankTaken:   "this rank has joined already; give every process a rank of its own, and restart all ranks together",
-		wrongGroup:  "the listener is another rank, or of another group",
+var (
+	errGroupFull = errors.New("all ranks have joined already; give every process a rank of its own, and restart all together")
+	errExiled    = errors.New("this rank counts as lost")
+	refusals     = [...]error{
+		wrongSecret: errors.New("the secrets differ; give every rank the same PGAS_SECRET"),
+		wrongSize:   errors.New("the sizes differ; give every rank the same one"),
+		rankTaken:   errors.New("this rank has joined already; give every process a rank of its own"),
+		wrongGroup:  errors.New("the listener is another rank, or of another group"),
+		groupFull:   errGroupFull,
+		exiled:      errExiled,
 	}
-	return reasons[min(int(v), len(reasons)-1)]
-}
+)
 
 func proof(secret string, transcript ...[]byte) []byte {
 	mac := hmac.New(sha256.New, []byte(secret))
@@ -91,8 +97,11 @@ func knock(c net.Conn, secret string, g greeting) (groupID, error) {
 	if !hmac.Equal(answer[9:], proof(secret, challenge, mine, answer[:9])) {
 		v = wrongSecret
 	}
+	if int(v) >= len(refusals) {
+		v = wrongGroup
+	}
 	if v != admitted {
-		return 0, fmt.Errorf("%w at %v: %v", ErrRefused, c.RemoteAddr(), v)
+		return 0, fmt.Errorf("%w at %v: %w", ErrRefused, c.RemoteAddr(), refusals[v])
 	}
 	return groupID(binary.LittleEndian.Uint64(answer[1:])), nil
 }

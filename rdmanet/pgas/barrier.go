@@ -52,10 +52,11 @@ func (b *barrier) children() (all []Rank) {
 
 // Barrier returns once every rank has called it as often as this one. Each first
 // waits for its own operations, so all that were started before are then done. It
-// returns what [Group.Flush] would, or a [*LostError] for good once any rank is lost.
+// returns a [*LostError] for good once any rank is lost. Otherwise it passes the
+// barrier, and then returns what [Group.Flush] would.
 //
 // If ctx ends first, the others may or may not have passed. The next call goes on
-// with the same barrier.
+// with the same barrier. A rank that has passed still lets those go that wait for it.
 func (g *Group) Barrier(ctx context.Context) error {
 	b := &g.barrier
 	select {
@@ -102,11 +103,19 @@ func (b *barrier) pass(ctx context.Context, number uint64) error {
 	return nil
 }
 
-// tell ignores a rank that is lost, which the next barrier finds.
+// tell ignores a rank that is lost, which the next barrier finds. If this rank lacks
+// the means to connect, it tries again, since the other would wait for ever.
 func (b *barrier) tell(ranks []Rank, q message.Request) {
 	var all sync.WaitGroup
 	for _, r := range ranks {
-		all.Go(func() { _, _ = b.group.call(context.Background(), r, &q) })
+		all.Go(func() {
+			for {
+				_, err := b.group.call(context.Background(), r, &q)
+				if err == nil || errors.Is(err, ErrRankLost) || sleep(b.group.ctx, probeEvery) != nil {
+					return
+				}
+			}
+		})
 	}
 	all.Wait()
 }
@@ -144,7 +153,7 @@ func (b *barrier) await(ctx context.Context, number uint64, ranks []Rank) error 
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-b.group.ctx.Done():
-			return ErrClosed
+			return b.group.closedError()
 		}
 	}
 }

@@ -14,7 +14,7 @@ import (
 func (g *Group) call(ctx context.Context, rank Rank, q *message.Request) (reply message.Reply, err error) {
 	switch {
 	case g.ctx.Err() != nil:
-		return reply, ErrClosed
+		return reply, g.closedError()
 	case ctx.Err() != nil:
 		return reply, ctx.Err()
 	case len(q.Key)+len(q.Value) > MaxElementSize && q.Op != message.Directory && q.Op != message.Create, len(q.Expect) > MaxElementSize:
@@ -34,7 +34,7 @@ func (g *Group) call(ctx context.Context, rank Rank, q *message.Request) (reply 
 }
 
 func (p *peer) call(ctx context.Context, q *message.Request) (message.Reply, error) {
-	if !q.Op.Reads() {
+	if !q.Op.Repeatable() {
 		ctx = context.Background()
 	}
 	l, e, tag := newLetter(), p.endpoint, rma.Tag(p.lastCall.Add(1))

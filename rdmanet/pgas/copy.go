@@ -36,8 +36,9 @@ func (g *Group) Get(dst []byte, src Addr, after Handle) Handle {
 // task is what an operation does: an access, or if that has no kind, a copy to its address.
 type task struct {
 	access
-	other  Addr // the source of a copy, or where an atomic's old value goes
-	length int  // of a copy
+	other    Addr // the source of a copy, or where an atomic's old value goes
+	length   int  // of a copy
+	keepsOld bool
 }
 
 func (t *task) check(g *Group) error {
@@ -58,7 +59,7 @@ func (t *task) run(g *Group, hurry bool) error {
 	switch {
 	case t.kind == 0:
 		return g.copy(ctx, t.at, t.other, t.length, hurry)
-	case t.other == 0:
+	case !t.keepsOld:
 		return g.access(ctx, &t.access, hurry)
 	case hurry:
 		return errMustWait

@@ -8,7 +8,7 @@ import (
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
 )
 
-// The errors of this package wrap one of these. Test for them with [errors.Is].
+// The errors that a program can act on wrap one of these. Test for them with [errors.Is].
 var (
 	ErrConfig       = errors.New("pgas: wrong settings")
 	ErrRefused      = errors.New("pgas: not admitted to the group")

@@ -35,9 +35,11 @@ func testLoseRank(m member) {
 	queue, _ := shared(m, func() (*pgas.Deque[int], error) { return pgas.NewDeque[int](m.ctx, m.Group, 1) }, pgas.OpenDeque)
 	increment := func(old int, _ bool) int { return old + 1 }
 	round := func() error {
-		must(ours.Update(m.ctx, 0, increment))
-		check(queue.PushBack(m.ctx, 1))
-		assert.True(m, got(queue.PopFront(m.ctx)).OK)
+		_, _, popped := queue.PopFront(m.ctx)
+		if err := errors.Join(popped, queue.PushBack(m.ctx, 1), errOf(ours.Update(m.ctx, 0, increment))); err != nil {
+			assert.EqualValues(m, victim, m.Rank(), "what does not depend on the victim goes on: %v", err)
+			return err
+		}
 		return errOf(theirs.Update(m.ctx, 0, increment))
 	}
 	check(round())
@@ -50,7 +52,10 @@ func testLoseRank(m member) {
 	for err == nil {
 		err = round()
 	}
-	names(m, victim, err)
+	if names(m, victim, err); m.Rank() == victim { // it was only stopped
+		names(m, victim, m.Barrier(m.ctx))
+		return
+	}
 
 	other := m.Starter((m.Rank() + 1) % victim)
 	for err = nil; err == nil; { // the other may have the victim's memory mapped, and not know yet
@@ -63,7 +68,7 @@ func testLoseRank(m member) {
 	names(m, victim, errOf(pgas.NewSet[int](m.ctx, m.Group)))
 	names(m, victim, m.Barrier(m.ctx))
 	for range 10 {
-		names(m, victim, round()) // whose other steps go on working
+		names(m, victim, round())
 	}
 }
 

@@ -17,7 +17,7 @@ import (
 type Group struct {
 	settings settings
 	ctx      context.Context // ends with the group
-	cancel   context.CancelFunc
+	cancel   context.CancelCauseFunc
 	closing  sync.Once
 
 	id       groupID
@@ -48,7 +48,7 @@ func newGroup(s settings) (g *Group, err error) {
 		_ = g.starter.Close()
 		return nil, fmt.Errorf("%w: the heap: %w", ErrNoMemory, err)
 	}
-	g.ctx, g.cancel = context.WithCancel(context.Background())
+	g.ctx, g.cancel = context.WithCancelCause(context.Background())
 	g.space.init(g.starter, g.heap)
 	g.store = store.New(g.heap.Bytes(), uint64(addrOf(s.Rank, 0)))
 	g.roster.complete = make(chan struct{})
@@ -68,6 +68,21 @@ func (g *Group) spawn(f func()) bool {
 		g.workers.Go(f)
 	}
 	return open
+}
+
+// end has every connection closed, and all that follows fail.
+func (g *Group) end(why error) {
+	g.workersMu.Lock()
+	defer g.workersMu.Unlock()
+	g.cancel(why)
+}
+
+// closedError returns nil until the group has ended.
+func (g *Group) closedError() error {
+	if g.ctx.Err() == nil {
+		return nil
+	}
+	return context.Cause(g.ctx)
 }
 
 // Rank returns this process's rank.
@@ -131,9 +146,7 @@ func (g *Group) Stats() Statistics {
 // are not done fail with [ErrClosed]. A second Close does nothing.
 func (g *Group) Close() error {
 	g.closing.Do(func() {
-		g.workersMu.Lock()
-		g.cancel()
-		g.workersMu.Unlock()
+		g.end(ErrClosed)
 		if g.listener != nil {
 			_ = g.listener.Close()
 		}

@@ -12,8 +12,8 @@ import (
 // Handle stands for an operation. It can be copied, and used by many goroutines.
 //
 // An operation that is ordered behind one that fails is not carried out, and fails
-// with the same error. [Group.Flush] and [Group.Barrier] report an error that no
-// Wait has.
+// with the same error. [Group.Flush] and [Group.Barrier] report a failure unless
+// Wait has, for that operation or for one that was ordered behind it.
 type Handle struct {
 	op  *operation // nil if it succeeded at once
 	all bool
@@ -48,13 +48,16 @@ func (h Handle) Wait(ctx context.Context) error {
 	if h.op == nil || h.op.failure == nil {
 		return nil
 	}
-	h.op.failure.reported.Store(true)
+	for f := h.op.failure; f != nil && !f.reported.Swap(true); {
+		f = f.cause
+	}
 	return h.op.failure.err
 }
 
-// failure is shared by an operation and those that were ordered behind it.
+// failure is of one operation. Reporting it reports its causes too, but not what it caused.
 type failure struct {
 	err      error
+	cause    *failure // of the operation that it was ordered behind
 	reported atomic.Bool
 }
 
@@ -106,7 +109,7 @@ func (ops *operations) start(t *task, after Handle) Handle {
 	if !errors.Is(err, errMustWait) {
 		ops.finish(op, &failure{err: err})
 	} else if !ops.group.spawn(func() { ops.run(op, after) }) {
-		ops.finish(op, &failure{err: ErrClosed})
+		ops.finish(op, &failure{err: ops.group.closedError()})
 	}
 	return Handle{op: op}
 }
@@ -153,10 +156,10 @@ func (ops *operations) run(op *operation, after Handle) {
 	default:
 		f = op.failure
 	}
-	if f == nil {
-		if err := op.task.run(ops.group, false); err != nil {
-			f = &failure{err: err}
-		}
+	if f != nil {
+		f = &failure{err: f.err, cause: f}
+	} else if err := op.task.run(ops.group, false); err != nil {
+		f = &failure{err: err}
 	}
 	ops.finish(op, f)
 }
@@ -169,10 +172,10 @@ func operationAt(place *list.Element) *operation {
 func (ops *operations) finish(op *operation, f *failure) {
 	ops.mu.Lock()
 	defer ops.mu.Unlock()
-	if f != nil && f != op.failure {
+	if f != nil {
 		ops.note(f)
 		for place := op.place.Next(); place != nil; place = place.Next() {
-			if later := operationAt(place); later.first != nil && later.failure == nil {
+			if later := operationAt(place); later.first != nil {
 				later.failure = f
 			}
 		}
@@ -190,7 +193,6 @@ func (ops *operations) finish(op *operation, f *failure) {
 
 func (ops *operations) note(f *failure) {
 	switch ops.firstUnreported(); {
-	case slices.Contains(ops.unreported, f):
 	case len(ops.unreported) < maxUnreported:
 		ops.unreported = append(ops.unreported, f)
 	case len(ops.unreported) == maxUnreported:

@@ -51,11 +51,9 @@ func (g *Group) join(ctx context.Context) error {
 		return err
 	}
 	g.spawn(g.sessions.accept)
-	g.spawn(g.peers.watch)
-	select {
-	case <-g.roster.complete:
-	case <-ctx.Done():
-		return fmt.Errorf("%s: %w", g.roster.awaited(), ctx.Err())
+	g.spawn(g.watch)
+	if err := g.awaitRoster(ctx); err != nil {
+		return err
 	}
 	if g.Rank() == 0 && g.settings.meeting != "" {
 		_ = os.Remove(g.settings.meeting) // before anybody can join the next group
@@ -66,6 +64,25 @@ func (g *Group) join(ctx context.Context) error {
 		}
 	}
 	return g.Barrier(ctx)
+}
+
+func (g *Group) awaitRoster(ctx context.Context) error {
+	ticker := time.NewTicker(g.settings.Timeout / beats)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-g.roster.complete:
+			return nil
+		case <-ctx.Done():
+			return fmt.Errorf("%s: %w", g.roster.awaited(), ctx.Err())
+		case <-ticker.C:
+		}
+		if g.Rank() != 0 {
+			if _, _, err := g.touch(ctx, g.roster.root.String()); err != nil && ctx.Err() == nil {
+				return &LostError{Rank: 0, cause: err}
+			}
+		}
+	}
 }
 
 func (g *Group) listen(ctx context.Context, host string, port uint16) (at netip.AddrPort, err error) {
@@ -116,56 +133,67 @@ func (g *Group) found(ctx context.Context) error {
 	return os.Rename(s.meeting+".new", s.meeting)
 }
 
-// enrol is the other ranks' way in.
-func (g *Group) enrol(ctx context.Context) error {
-	local, root, err := g.awaitRoot(ctx)
-	if err != nil {
-		return err
-	}
-	host := local.String()
-	if local.IsLoopback() && g.settings.literalHost() == "" {
-		host = ""
-	}
-	at, err := g.listen(ctx, host, 0)
-	if err != nil {
-		return err
-	}
-	g.roster.root = root
-	c, id, err := g.dial(ctx, root, greeting{Port: at.Port()})
-	if err != nil {
-		return err
-	}
-	g.id = id
-	return c.Close()
-}
-
-// awaitRoot returns once rank 0 listens. It tries with plain TCP, because rdmanet
-// would remember that the address had nothing faster.
-func (g *Group) awaitRoot(ctx context.Context) (local netip.Addr, root netip.AddrPort, err error) {
-	s := &g.settings
+// enrol is the other ranks' way in. It tries until rank 0 listens, and for a while
+// if that is still rank 0 of the group before.
+func (g *Group) enrol(ctx context.Context) (last error) {
+	start := time.Now()
 	for pause := time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
-		var failure error
-		if s.meeting != "" {
-			var text []byte
-			text, failure = os.ReadFile(s.meeting)
-			s.Root, s.Secret, _ = strings.Cut(string(text), " ")
+		absent, err := g.enrolOnce(ctx)
+		if !absent && (!errors.Is(err, errGroupFull) || time.Since(start) > g.settings.Timeout) {
+			return err
 		}
-		if failure == nil {
-			var c net.Conn
-			if c, failure = (&net.Dialer{Timeout: s.Timeout}).DialContext(ctx, "tcp", s.Root); failure == nil {
-				_ = c.Close()
-				if c.LocalAddr().String() != c.RemoteAddr().String() { // TCP can connect a socket to itself
-					return addrPortOf(c.LocalAddr()).Addr(), addrPortOf(c.RemoteAddr()), nil
-				}
-			}
-		}
-		if err == nil || ctx.Err() == nil {
-			err = failure
+		if last == nil || ctx.Err() == nil {
+			last = err
 		}
 		if sleep(ctx, pause) != nil {
-			return local, root, fmt.Errorf("rank 0 has not come: %w", errors.Join(ctx.Err(), err))
+			return fmt.Errorf("rank 0 has not come: %w", errors.Join(ctx.Err(), last))
 		}
 	}
+}
+
+func (g *Group) enrolOnce(ctx context.Context) (absent bool, err error) {
+	s := &g.settings
+	if s.meeting != "" {
+		text, err := os.ReadFile(s.meeting)
+		if err != nil {
+			return true, err
+		}
+		s.Root, s.Secret, _ = strings.Cut(string(text), " ")
+	}
+	local, root, err := g.touch(ctx, s.Root)
+	if err != nil {
+		return true, err
+	}
+	if g.listener == nil {
+		host := local.String()
+		if local.IsLoopback() && s.literalHost() == "" {
+			host = ""
+		}
+		if _, err := g.listen(ctx, host, 0); err != nil {
+			return false, err
+		}
+	}
+	c, id, err := g.dial(ctx, root, greeting{Port: addrPortOf(g.listener.Addr()).Port()})
+	if err != nil {
+		return !errors.Is(err, ErrRefused) && rdmanet.CodeOf(err) == "", err
+	}
+	g.id, g.roster.root = id, root
+	return false, c.Close()
+}
+
+var errSelf = errors.New("the socket has connected to itself")
+
+// touch looks whether somebody listens. It does so with plain TCP, because rdmanet
+// would remember that the address had nothing faster.
+func (g *Group) touch(ctx context.Context, address string) (local netip.Addr, remote netip.AddrPort, err error) {
+	c, err := (&net.Dialer{Timeout: g.settings.Timeout}).DialContext(ctx, "tcp", address)
+	if err != nil {
+		return local, remote, err
+	}
+	if _ = c.Close(); c.LocalAddr().String() == c.RemoteAddr().String() {
+		return local, remote, errSelf
+	}
+	return addrPortOf(c.LocalAddr()).Addr(), addrPortOf(c.RemoteAddr()), nil
 }
 
 func sleep(ctx context.Context, d time.Duration) error {

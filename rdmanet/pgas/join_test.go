@@ -45,6 +45,7 @@ func TestOnlyMembersJoin(t *testing.T) {
 	groups, errs := joinHere(t, configs[1])
 	founding.Wait()
 	require.NoError(t, errs[0])
+	configs[1].Timeout = 200 * time.Millisecond
 	refused(configs[1], "joined already")
 	assert.NoError(t, groups[0].Put(groups[0].Starter(0), []byte{1}, pgas.None).Wait(t.Context()))
 }
@@ -59,6 +60,34 @@ func TestJoinNamesWhoIsMissing(t *testing.T) {
 	configs[1].JoinTimeout = 20 * time.Millisecond
 	_, errs = joinHere(t, configs[1])
 	assert.ErrorContains(t, errs[0], "rank 0 has not come")
+}
+
+func TestJoinNoticesThatRankZeroHasGone(t *testing.T) {
+	leak.Check(t)
+	configs := configsFor(t, 3, pgas.Config{Timeout: 2 * time.Second})
+	configs[0].JoinTimeout = time.Second
+	_, errs := joinHere(t, configs[:2]...)
+	names(t, 0, errs[1])
+}
+
+func TestJoinAgainAtTheSameRoot(t *testing.T) {
+	leak.Check(t)
+	var all sync.WaitGroup
+	for _, config := range configsFor(t, 4, pgas.Config{JoinTimeout: testnet.Patience}) {
+		all.Go(func() {
+			for range 5 {
+				g, err := pgas.Join(t.Context(), &config)
+				if !assert.NoError(t, err) {
+					return
+				}
+				if assert.NoError(t, g.Barrier(t.Context())); g.Rank() == 0 {
+					time.Sleep(10 * time.Millisecond) // the others meet the old group
+				}
+				assert.NoError(t, g.Close())
+			}
+		})
+	}
+	all.Wait()
 }
 
 func TestAnInterruptedBarrierGoesOn(t *testing.T) {
@@ -104,6 +133,17 @@ func TestFewConnectionsServeManyRanks(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestARankWithoutRoomIsNotLost(t *testing.T) {
+	const timeout = time.Second
+	groups := groupHere(t, 3, pgas.Config{MaxConnections: 1, Timeout: timeout})
+	release := groups[1].Occupy(0)
+	put := groups[2].Put(groups[2].Starter(0), []byte{1}, pgas.None)
+	time.Sleep(timeout * 3 / 2)
+	assert.False(t, put.Done())
+	release()
+	assert.NoError(t, put.Wait(t.Context()))
 }
 
 func TestConnectionsStayBounded(t *testing.T) {

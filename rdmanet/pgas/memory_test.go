@@ -123,6 +123,15 @@ func testFailureStopsTheChain(m member) {
 	}
 	flag.Add(1, pgas.All)
 	assert.ErrorIs(m, m.Flush(m.ctx), pgas.ErrBadAddress)
+
+	// Learning of a failure is not learning of what was skipped because of it.
+	first := bad()
+	assert.Error(m, first.Wait(m.ctx))
+	for skipped := flag.Add(1, first); !skipped.Done(); {
+		runtime.Gosched()
+	}
+	flag.Add(1, pgas.All)
+	assert.ErrorIs(m, m.Flush(m.ctx), pgas.ErrBadAddress)
 	bad()
 	assert.ErrorIs(m, m.Barrier(m.ctx), pgas.ErrBadAddress)
 	assert.Zero(m, must(flag.Load(pgas.All).Old(m.ctx)))
@@ -160,7 +169,7 @@ func wordMatchesAModel[T rma.Word](m member, at, log pgas.Addr) {
 	for i, r := range results {
 		assert.Equal(m, want[i], must(r.Old(m.ctx)))
 	}
-	assert.ErrorIs(m, word.Into(1).Add(1, pgas.None).Wait(m.ctx), pgas.ErrBadAddress)
+	assert.ErrorIs(m, word.Into(0).Add(1, pgas.None).Wait(m.ctx), pgas.ErrBadAddress)
 	logged := word.Into(log).Swap(0, pgas.None)
 	assert.Equal(m, model, must(pgas.WordAt[T](m.Group, log).Load(logged.Handle).Old(m.ctx)))
 }
@@ -244,6 +253,15 @@ func testRegisteredMemory(m member) {
 		assert.ErrorIs(m, errOf(m.Register(region)), pgas.ErrBadAddress)
 		reading.Wait()
 	}
+	early := must(rma.Allocate(8))
+	all := gather(m, must(m.Register(early)))
+	m.get(all[m.next(1)], 8)
+	m.barrier()
+	check(early.Close())
+	m.barrier()
+	assert.ErrorIs(m, m.Put(all[m.next(1)], []byte{1}, pgas.None).Wait(m.ctx), pgas.ErrBadAddress)
+	assert.ErrorIs(m, m.Copy(m.Starter(m.next(2)), all[m.next(1)], 1, pgas.None).Wait(m.ctx), pgas.ErrBadAddress)
+	check(m.Unregister(all[m.Rank()]))
 	assert.ErrorIs(m, m.Unregister(m.Starter(m.Rank())), pgas.ErrBadAddress)
 }
 

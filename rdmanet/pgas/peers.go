@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
@@ -14,9 +15,10 @@ import (
 
 // The active messages, which have no payload.
 const (
-	handlePing   rma.HandlerID = iota // to the listener
+	handlePing   rma.HandlerID = iota // from either side
 	handlePong                        // its answer
 	handleRetire                      // the listener wants room for another connection
+	handleExile                       // the listener counts the dialer as lost
 )
 
 // peers are the connections through which this rank uses others. Each is dialed
@@ -110,7 +112,7 @@ func (ps *peers) order(rank Rank) (*peer, error) {
 	}
 	p := &peer{peers: ps, rank: rank, ready: make(chan struct{}), quit: make(chan struct{}, 1)}
 	if !ps.group.spawn(p.run) {
-		return nil, ErrClosed
+		return nil, ps.group.closedError()
 	}
 	ps.active[rank], ps.all[p] = p.use(), struct{}{}
 	ps.makeRoom()
@@ -197,34 +199,60 @@ func (p *peer) run() {
 }
 
 func (p *peer) connect() (*rma.Endpoint, error) {
+	for {
+		e, crowded, err := p.connectOnce()
+		if !crowded {
+			return e, err
+		}
+	}
+}
+
+// connectOnce reports whether the rank has admitted this one, but found no room in time.
+func (p *peer) connectOnce() (e *rma.Endpoint, crowded bool, err error) {
 	g := p.peers.group
 	ctx, cancel := context.WithTimeout(g.ctx, g.settings.Timeout)
 	defer cancel()
 	select {
 	case <-g.roster.complete:
 	case <-ctx.Done():
-		return nil, ctx.Err()
+		return nil, false, ctx.Err()
 	}
+	start := time.Now()
 	c, _, err := g.dial(ctx, g.roster.address(p.rank), greeting{Group: g.id, To: p.rank})
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	p.shared = rdmanet.Inspect(c).Transport == rdmanet.SharedMemory
-	return rma.NewEndpoint(ctx, c, &rma.Config{Handlers: map[rma.HandlerID]rma.Handler{
-		handlePong: func(*rma.Endpoint, []byte) { p.silence.Store(0) },
+	e, err = rma.NewEndpoint(ctx, c, &rma.Config{Handlers: map[rma.HandlerID]rma.Handler{
+		handlePing:  answerPing,
+		handlePong:  func(*rma.Endpoint, []byte) { p.silence.Store(0) },
+		handleExile: func(*rma.Endpoint, []byte) { p.peers.exile(p.rank) },
 		handleRetire: func(*rma.Endpoint, []byte) {
 			p.peers.mu.Lock()
 			defer p.peers.mu.Unlock()
 			p.retire()
 		},
 	}})
+	return e, err != nil && time.Since(start) >= g.settings.roomPatience(), err
+}
+
+// exile ends this rank, which another counts as lost. The rest then find it so too.
+func (ps *peers) exile(by Rank) { ps.group.end(lostAsToldBy(uint64(ps.group.Rank()), by)) }
+
+func (ps *peers) isLost(rank Rank) bool {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	return ps.lost[rank] != nil
 }
 
 // failure returns what an error of the connection means. A rank that is lost stays so.
 func (p *peer) failure(err error) error {
 	ps := p.peers
-	if ps.group.ctx.Err() != nil {
-		return ErrClosed
+	if errors.Is(err, errExiled) {
+		ps.exile(p.rank)
+	}
+	if err := ps.group.closedError(); err != nil {
+		return err
 	}
 	for _, ownFault := range []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.EADDRNOTAVAIL} {
 		if errors.Is(err, ownFault) {
@@ -237,6 +265,7 @@ func (p *peer) failure(err error) error {
 // lose ends the connections to a rank, whose memory may well be mapped still. It
 // returns the first error that the rank was lost with.
 func (ps *peers) lose(err *LostError) *LostError {
+	defer ps.group.sessions.exile(err.Rank)
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	if ps.lost[err.Rank] == nil {
@@ -249,34 +278,4 @@ func (ps *peers) lose(err *LostError) *LostError {
 		}
 	}
 	return ps.lost[err.Rank]
-}
-
-// beats is how many make up the timeout. Counting them, and not the time, keeps a
-// job that was suspended as a whole from finding all its ranks lost.
-const beats = 8
-
-// watch pings the ranks that are in use, and gives up on those that do not answer.
-func (ps *peers) watch() {
-	timeout := ps.group.settings.Timeout
-	for sleep(ps.group.ctx, timeout/beats) == nil {
-		for _, p := range ps.inUse() {
-			switch silence := p.silence.Add(1); {
-			case silence == 1:
-				_ = p.endpoint.SendActive(handlePing, nil, nil)
-			case silence > beats:
-				_ = p.failure(fmt.Errorf("it has not answered for %v", timeout))
-			}
-		}
-	}
-}
-
-func (ps *peers) inUse() (all []*peer) {
-	ps.mu.Lock()
-	defer ps.mu.Unlock()
-	for p := range ps.all {
-		if p.endpoint != nil && (p.users > 0 || p.usedAt != p.seenAt) {
-			p.seenAt, all = p.usedAt, append(all, p)
-		}
-	}
-	return all
 }

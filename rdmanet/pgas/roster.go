@@ -26,7 +26,10 @@ func (r *roster) open(size int, at netip.AddrPort) {
 func (r *roster) enrol(rank Rank, at netip.AddrPort) verdict {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.missing == 0 || r.directory.at(rank).Port() != 0 {
+	if r.missing == 0 {
+		return groupFull
+	}
+	if r.directory.at(rank).Port() != 0 {
 		return rankTaken
 	}
 	r.directory.set(rank, at)

@@ -7,8 +7,7 @@ import (
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
 )
 
-// sequence is what a Vector and a Deque have in common. Each of its methods but
-// All takes effect at one moment between its call and its return.
+// sequence is what a Vector and a Deque have in common.
 type sequence[T any] struct {
 	container
 	elements codec[T]
@@ -118,7 +117,8 @@ func (s *sequence[T]) All(ctx context.Context) (all iter.Seq[T], err func() erro
 	}, func() error { return failure }
 }
 
-// Vector is an array that grows at its end, in the heap of one rank.
+// Vector is an array that grows at its end, in the heap of one rank. Each of its
+// methods but All takes effect at one moment between its call and its return.
 type Vector[T any] struct{ sequence[T] }
 
 // NewVector makes an empty vector on a rank.
@@ -133,7 +133,7 @@ func OpenVector[T any](ctx context.Context, g *Group, id ID) (*Vector[T], error)
 	return unlessError(v, v.open(ctx, g, "Vector", id))
 }
 
-// Deque is a queue with two ends, in the heap of one rank.
+// Deque is a [Vector] that grows at both ends.
 type Deque[T any] struct{ sequence[T] }
 
 // NewDeque makes an empty deque on a rank.

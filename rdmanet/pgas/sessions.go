@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-rdma/rdma/rdmanet/rma"
@@ -27,9 +28,21 @@ type sessions struct {
 	slots chan struct{} // one for each
 
 	mu      sync.Mutex
-	unasked []*rma.Endpoint // to retire, oldest first
-	waiting int             // callers, for room
+	all     []*session // oldest first
+	waiting int        // callers, for room
 }
+
+type session struct {
+	from     Rank
+	endpoint *rma.Endpoint
+	stop     context.CancelFunc
+	silence  atomic.Int32 // as a peer's
+
+	asked, exiled bool // under the lock of sessions
+}
+
+// roomPatience is how long a caller waits for room before it must call again.
+func (s *settings) roomPatience() time.Duration { return s.Timeout / 2 }
 
 func (ss *sessions) init(g *Group) {
 	ss.group, ss.slots = g, make(chan struct{}, g.settings.MaxConnections)
@@ -37,6 +50,7 @@ func (ss *sessions) init(g *Group) {
 
 func (ss *sessions) accept() {
 	g := ss.group
+	defer context.AfterFunc(g.ctx, func() { _ = g.listener.Close() })()
 	for callers := make(chan struct{}, maxCallers); ; {
 		callers <- struct{}{} // every holder lets go when the group closes
 		c, err := g.listener.Accept()
@@ -65,17 +79,22 @@ func (ss *sessions) run(c net.Conn, settled func()) {
 		return
 	}
 	defer func() { <-ss.slots }()
-	e, err := rma.NewEndpoint(ctx, c, &rma.Config{Handlers: map[rma.HandlerID]rma.Handler{
-		handlePing: func(e *rma.Endpoint, _ []byte) { _ = e.SendActive(handlePong, nil, nil) },
-	}})
-	if err != nil {
+	s := &session{from: hello.From}
+	var err error
+	if s.endpoint, err = rma.NewEndpoint(ctx, c, &rma.Config{Handlers: map[rma.HandlerID]rma.Handler{
+		handlePing: answerPing,
+		handlePong: func(*rma.Endpoint, []byte) { s.silence.Store(0) },
+	}}); err != nil {
 		return
 	}
-	defer e.Close()
-	defer context.AfterFunc(g.ctx, func() { _ = e.Close() })()
-	ss.enter(e)
-	defer ss.leave(e)
-	g.serve(e, hello.From)
+	defer s.endpoint.Close()
+	var life context.Context
+	life, s.stop = context.WithCancel(g.ctx)
+	defer s.stop()
+	defer context.AfterFunc(life, func() { _ = s.endpoint.Close() })()
+	ss.enter(s)
+	defer ss.leave(s)
+	g.serve(s.endpoint, hello.From)
 }
 
 func (g *Group) judge(hello greeting, from net.Addr) verdict {
@@ -88,6 +107,8 @@ func (g *Group) judge(hello greeting, from net.Addr) verdict {
 		return g.roster.enrol(hello.From, netip.AddrPortFrom(addrPortOf(from).Addr(), hello.Port))
 	case hello.Group != g.id:
 		return wrongGroup
+	case g.peers.isLost(hello.From):
+		return exiled
 	}
 	return admitted
 }
@@ -107,7 +128,7 @@ func (ss *sessions) awaitRoom(ctx context.Context) bool {
 		ss.waiting--
 	}()
 	// A goroutine of its own asks, so that this one keeps its place in the queue.
-	asking, stop := context.WithCancel(ctx)
+	asking, stop := context.WithTimeout(ctx, ss.group.settings.roomPatience())
 	defer stop()
 	ss.group.spawn(func() {
 		for ss.askOldest(); sleep(asking, retirePatience) == nil; {
@@ -117,7 +138,7 @@ func (ss *sessions) awaitRoom(ctx context.Context) bool {
 	select {
 	case ss.slots <- struct{}{}:
 		return true
-	case <-ctx.Done():
+	case <-asking.Done():
 		return false
 	}
 }
@@ -125,16 +146,22 @@ func (ss *sessions) awaitRoom(ctx context.Context) bool {
 func (ss *sessions) askOldest() {
 	ss.mu.Lock()
 	defer ss.mu.Unlock()
-	if len(ss.unasked) > 0 {
-		_ = ss.unasked[0].SendActive(handleRetire, nil, nil)
-		ss.unasked = slices.Delete(ss.unasked, 0, 1)
+	if i := slices.IndexFunc(ss.all, func(s *session) bool { return !s.asked }); i >= 0 {
+		ss.all[i].asked = true
+		_ = ss.all[i].endpoint.SendActive(handleRetire, nil, nil)
 	}
 }
 
-func (ss *sessions) enter(e *rma.Endpoint) {
+func (ss *sessions) retiring() []*session {
 	ss.mu.Lock()
-	ss.unasked = append(ss.unasked, e)
-	leaving := len(ss.slots) - len(ss.unasked)
+	defer ss.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(ss.all), func(s *session) bool { return !s.asked })
+}
+
+func (ss *sessions) enter(s *session) {
+	leaving := len(ss.retiring())
+	ss.mu.Lock()
+	ss.all = append(ss.all, s)
 	crowded := ss.waiting > leaving
 	ss.mu.Unlock()
 	if crowded {
@@ -142,8 +169,20 @@ func (ss *sessions) enter(e *rma.Endpoint) {
 	}
 }
 
-func (ss *sessions) leave(e *rma.Endpoint) {
+func (ss *sessions) leave(s *session) {
 	ss.mu.Lock()
 	defer ss.mu.Unlock()
-	ss.unasked = slices.DeleteFunc(ss.unasked, func(other *rma.Endpoint) bool { return other == e })
+	ss.all = slices.DeleteFunc(ss.all, func(other *session) bool { return other == s })
+}
+
+// exile tells a rank that it counts as lost, in case it was only stopped.
+func (ss *sessions) exile(rank Rank) {
+	ss.mu.Lock()
+	defer ss.mu.Unlock()
+	for _, s := range ss.all {
+		if s.from == rank && !s.exiled {
+			s.exiled = true
+			_ = s.endpoint.SendActive(handleExile, nil, nil)
+		}
+	}
 }

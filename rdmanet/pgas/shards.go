@@ -131,7 +131,7 @@ func load[V any](ctx context.Context, s *shards, values *codec[V], key []byte) (
 	rank, hash := s.locate(key)
 	known, _ := s.headers.Load(rank)
 	if header, isKnown := known.(heap.Offset); isKnown && ctx.Err() == nil {
-		if p := peekAt(s.group, rank); p != nil {
+		if p := peekAt(ctx, s.group, rank); p != nil {
 			value, ok, sure := p.Load(p, header, s.seed, hash, key)
 			if sure && ok {
 				v = values.decode(value)
@@ -158,13 +158,13 @@ type peek struct {
 var peeks = sync.Pool{New: func() any { return new(peek) }}
 
 // peekAt returns nil unless the rank's heap is mapped here.
-func peekAt(g *Group, rank Rank) *peek {
+func peekAt(ctx context.Context, g *Group, rank Rank) *peek {
 	p := g.peers.atHand(rank)
 	if p == nil {
 		return nil
 	}
 	if p.shared {
-		if w, err := p.window(addrOf(rank, heapBase), 0, false); err == nil && w.mapped {
+		if w, err := p.window(ctx, addrOf(rank, heapBase), 0, false); err == nil && w.mapped {
 			k, _ := peeks.Get().(*peek)
 			k.peer, k.heap = p, w
 			return k

@@ -76,8 +76,16 @@ func (sp *space) hold(at Addr, size int) (*segment, []byte, error) {
 		return nil, nil, badRange(at, size)
 	}
 	s := sp.segments[i]
+	if s.base >= registeredBase && isClosed(s.region) {
+		return nil, nil, fmt.Errorf("%w: the region at %v was closed before Unregister", ErrBadAddress, at)
+	}
 	s.users.Add(1)
 	return s, s.region.Bytes()[at.offset()-s.base:][:size:size], nil
+}
+
+func isClosed(r *rma.Region) bool {
+	_, err := rma.View[byte](r, 0, 0)
+	return err != nil
 }
 
 // forget drops the keys of an endpoint that is ending.
@@ -106,11 +114,8 @@ func (sp *space) room(from, size offset) (base offset, ok bool) {
 // it. The region stays the caller's: close it after [Group.Unregister] or
 // [Group.Close], and not before.
 func (g *Group) Register(region *rma.Region) (Addr, error) {
-	if region == nil {
-		return 0, fmt.Errorf("%w: a nil region; get one from rma.Allocate", ErrBadAddress)
-	}
-	if _, err := rma.View[byte](region, 0, 0); err != nil {
-		return 0, fmt.Errorf("%w: %w", ErrBadAddress, err)
+	if region == nil || isClosed(region) {
+		return 0, fmt.Errorf("%w: the region is nil or closed; get one from rma.Allocate", ErrBadAddress)
 	}
 	sp, size := &g.space, offset(len(region.Bytes()))
 	sp.mu.Lock()
@@ -194,11 +199,4 @@ func (g *Group) resolve(e *rma.Endpoint, at offset) message.Reply {
 	}
 	b, _ := key.MarshalBinary()
 	return message.Reply{A: uint64(s.base), Data: b}
-}
-
-func (g *Group) closedError() error {
-	if g.ctx.Err() != nil {
-		return ErrClosed
-	}
-	return nil
 }

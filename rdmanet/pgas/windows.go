@@ -55,7 +55,7 @@ func (ws *windows) replace(s span, w *window) {
 var errMustWait = errors.New("it must wait for another rank")
 
 // window asks the rank about an address if need be, unless it is in a hurry.
-func (p *peer) window(at Addr, size int, hurry bool) (*window, error) {
+func (p *peer) window(ctx context.Context, at Addr, size int, hurry bool) (*window, error) {
 	w := p.windows.find(at.offset())
 	switch known := w != nil && w.holds(at.offset(), size); {
 	case hurry && (!known || !w.mapped):
@@ -63,7 +63,7 @@ func (p *peer) window(at Addr, size int, hurry bool) (*window, error) {
 	case known:
 		return w, nil
 	}
-	reply, err := p.call(context.Background(), &message.Request{Op: message.Resolve, A: uint64(at.offset())})
+	reply, err := p.call(ctx, &message.Request{Op: message.Resolve, A: uint64(at.offset())})
 	if errors.Is(err, ErrBadAddress) {
 		err = badRange(at, size)
 	}
@@ -87,7 +87,7 @@ func (p *peer) access(a *access, hurry bool) error {
 	r, _ := requests.Get().(*rma.Request)
 	defer requests.Put(r)
 	for {
-		w, err := p.window(a.at, a.size(), hurry)
+		w, err := p.window(context.Background(), a.at, a.size(), hurry)
 		if err != nil {
 			return err
 		}

@@ -15,6 +15,7 @@ import (
 type Word[T rma.Word] struct {
 	group    *Group
 	at, into Addr
+	keepsOld bool
 }
 
 // WordAt returns the word at an address.
@@ -23,7 +24,7 @@ func WordAt[T rma.Word](g *Group, at Addr) Word[T] { return Word[T]{group: g, at
 // Into returns the same word, whose operations also write the old value to dst
 // before they are done.
 func (w Word[T]) Into(dst Addr) Word[T] {
-	w.into = dst
+	w.into, w.keepsOld = dst, true
 	return w
 }
 
@@ -42,7 +43,7 @@ func (r Result[T]) Old(ctx context.Context) (T, error) {
 }
 
 func (w Word[T]) start(op rma.Op, operand, comparand T, after Handle) Result[T] {
-	t := task{other: w.into, access: access{
+	t := task{other: w.into, keepsOld: w.keepsOld, access: access{
 		kind: atomicAccess, at: w.at, op: op, width: uint8(unsafe.Sizeof(operand)), operand: uint64(operand), comparand: uint64(comparand),
 	}}
 	h := w.group.operations.start(&t, after)

@@ -44,8 +44,8 @@ const (
 	Drop      // ID, Key elements → Data the value, if there is one element
 )
 
-// Reads reports whether the request changes nothing that the caller must learn of.
-func (op Op) Reads() bool { return op <= Fetch }
+// Repeatable reports whether a caller may give the request up without learning its outcome.
+func (op Op) Repeatable() bool { return op <= Fetch || op == Arrive }
 
 // Shape is how a container is stored.
 type Shape uint64

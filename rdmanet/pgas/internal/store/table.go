@@ -2,7 +2,9 @@ package store
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -222,19 +224,27 @@ func (t *table) clear() {
 // scan returns all entries with hashes from least up to next, which is zero at the
 // end. Going by hash, a scan meets each key once however the table grows.
 func (t *table) scan(least uint64) (entries []byte, next uint64) {
-	for i := t.home(least); i < 2*t.size(); i++ {
+	var found []slot
+	for i, size := t.home(least), uint64(0); i < 2*t.size(); i++ {
 		s := t.slot(i)
-		switch wrapped := t.home(s.hash) > i&(t.size()-1); {
-		case s.empty() && i+1 >= t.size():
-			return entries, 0
-		case s.empty() && len(entries) >= batchSize:
-			return entries, (i + 1) << (64 - t.bits)
-		case !s.empty() && s.hash >= least && wrapped == (i >= t.size()):
-			key, value := t.entry(s)
-			entries = message.AppendItem(message.AppendItem(entries, key), value)
+		if s.empty() && (i+1 >= t.size() || size >= batchSize) {
+			next = min(i+1, t.size()) << (64 - t.bits)
+			break
+		}
+		if wrapped := t.home(s.hash) > i&(t.size()-1); !s.empty() && s.hash >= least && wrapped == (i >= t.size()) {
+			found, size = append(found, s), size+s.length()
 		}
 	}
-	return entries, 0
+	// The search can end only at an empty slot, which may be many long entries away.
+	slices.SortFunc(found, func(a, b slot) int { return cmp.Compare(a.hash, b.hash) })
+	for i, s := range found {
+		if len(entries) >= 2*batchSize && s.hash != found[i-1].hash {
+			return entries, s.hash
+		}
+		key, value := t.entry(s)
+		entries = message.AppendItem(message.AppendItem(entries, key), value)
+	}
+	return entries, next
 }
 
 func (t *table) do(r *message.Request) (reply message.Reply) {
