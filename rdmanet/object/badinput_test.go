@@ -272,7 +272,7 @@ func TestDamagedStreams(t *testing.T) {
 	random, from := rand.New(rand.NewPCG(7, 7)), len(preambleOf[*node](t))
 	for seed := range uint64(20) {
 		whole := encode(t, newGraph(seed, 5), newGraph(seed, 2))
-		for range 100 {
+		for range scaled(100) {
 			b := slices.Clone(whole)
 			for range 1 + random.IntN(3) {
 				b[from+random.IntN(len(b)-from)] = byte(random.IntN(1 << random.IntN(9)))

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/testnet"
 	"github.com/go-rdma/rdma/rdmanet/object"
 )
 
@@ -61,10 +62,13 @@ func mustRegister[T any](name string) {
 	}
 }
 
-// scaled is n, or less where the processor is emulated.
+// scaled is n, or less where the processor is emulated or watched for races.
 func scaled(n int) int {
 	if lab.Emulated() {
 		return max(1, n/10)
+	}
+	if testnet.Race {
+		return max(1, n/3)
 	}
 	return n
 }

@@ -46,7 +46,7 @@ func TestRandomGraphsKeepTheirSharingAndCycles(t *testing.T) {
 		s, r := object.NewSender[*node](wire), object.NewReceiver[*node](wire)
 		var want, got []*node
 		for _, seed := range rapid.SliceOfN(rapid.Uint64(), 1, 3).Draw(t, "seeds") {
-			n := 1 + int(seed%120)
+			n := 1 + int(seed%uint64(scaled(150)))
 			sent := newGraph(seed, n)
 			require.NoError(t, s.Send(sent))
 			v, err := r.Receive()
