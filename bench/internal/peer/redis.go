@@ -2,6 +2,7 @@ package peer
 
 import (
 	"fmt"
+	"net"
 	"strings"
 	"time"
 
@@ -28,6 +29,20 @@ func RedisGet(keys int) trial.Contender {
 		},
 		coldCount: 2000, // its clock has milliseconds
 	}.contender()
+	// redis-benchmark spins for ever if its server does not listen yet.
+	connect := c.Connect
+	c.Connect = func(s trial.Setup, server trial.Address) (trial.Client, error) {
+		for start := time.Now(); ; time.Sleep(retryPause) {
+			probe, err := net.Dial("tcp", string(server))
+			if err == nil {
+				_ = probe.Close()
+				return connect(s, server)
+			}
+			if time.Since(start) > startLimit {
+				return nil, err
+			}
+		}
+	}
 	c.Audit = func(trial.Setup) (trial.Label, error) { return trial.TCP, nil }
 	return c
 }
