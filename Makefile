@@ -43,16 +43,16 @@ lint:
 	scripts/install-linter.sh bin
 	$(call each,"$(CURDIR)/bin/golangci-lint" run --config "$(CURDIR)/.golangci.yml" ./...)
 
-# What only glues gRPC or Prometheus on is left out. It is the same on every platform,
-# and compiling those would take most of the time.
-PORTABLE = $(shell go list -f '{{if .GoFiles}}{{.ImportPath}}{{end}}' ./... | grep -vE '/(grpcdial|rdmaprom|integration|examples/(grpc|quickstart))')
-
+# Compiling everything for each platform would take minutes. So the compiler gets
+# the front door and what is below it, where the assembly is.
 cross:
-	@set -e; packages="$(PORTABLE)"; for platform in $(PLATFORMS); do \
+	go build -o bin/ ./internal/lab/typecheck
+	@set -e; for platform in $(PLATFORMS); do \
 		echo $$platform; \
 		export CGO_ENABLED=0 GOOS=$${platform%/*} GOARCH=$${platform#*/}; \
-		go build $$packages; go vet $$packages; \
-		if [ $$GOOS = linux ]; then go vet -tags rdmanet_dlopen ./verbs ./rdmanet; fi; \
+		bin/typecheck ./...; \
+		if [ $$GOOS = linux ]; then bin/typecheck -tags rdmanet_dlopen ./verbs ./rdmanet; fi; \
+		go build -gcflags='all=-N -l -dwarf=false' ./rdmanet; \
 	done
 
 abi:
