@@ -37,6 +37,8 @@ type Endpoint struct {
 	peer     hello
 	handlers map[HandlerID]Handler
 
+	announcing chan struct{} // an item for each exposure that the peer has yet to acknowledge
+
 	input     input
 	progress  progress
 	callbacks serial[callback]
@@ -91,6 +93,7 @@ func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, er
 		conn: c, tap: conn.TapOf(c), self: endpointID(rand.Uint64() | 1),
 		silent: make(chan struct{}), disconnected: make(chan struct{}), ended: make(chan struct{}),
 		windows: map[exposureID]*window{}, exposures: map[exposureID]*exposure{},
+		announcing: make(chan struct{}, shm.MaxUnclaimed),
 	}
 	if config != nil {
 		e.handlers = maps.Clone(config.Handlers)

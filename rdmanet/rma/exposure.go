@@ -36,9 +36,13 @@ func (e *Endpoint) Expose(ctx context.Context, region *Region, rights Rights) (K
 	if rights&accessRights == 0 || rights&^knownRights != 0 {
 		return Key{}, fmt.Errorf("%w to use the region: expose it with Read, Write or Modify, not with %v", ErrNoRight, rights)
 	}
+	if err := e.beginAnnouncing(ctx); err != nil {
+		return Key{}, err
+	}
 	known := make(chan struct{})
 	x := &exposure{endpoint: e, region: region, rights: rights, known: known, ended: make(chan struct{})}
 	if err := x.publish(); err != nil {
+		e.endAnnouncing()
 		return Key{}, err
 	}
 	select {
@@ -49,6 +53,29 @@ func (e *Endpoint) Expose(ctx context.Context, region *Region, rights Rights) (K
 	case <-ctx.Done():
 		_ = e.Revoke(ctx, x.key)
 		return Key{}, ctx.Err()
+	}
+}
+
+// beginAnnouncing waits until a peer on shared memory can hold one more descriptor.
+// Its acknowledgement ends the announcement, even if Expose has given up by then.
+func (e *Endpoint) beginAnnouncing(ctx context.Context) error {
+	if e.files == nil {
+		return nil
+	}
+	select {
+	case e.announcing <- struct{}{}:
+		return nil
+	case <-e.ended:
+		return e.Err()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (e *Endpoint) endAnnouncing() {
+	select {
+	case <-e.announcing:
+	default:
 	}
 }
 
@@ -202,6 +229,9 @@ func (e *Endpoint) Revoke(ctx context.Context, key Key) error {
 }
 
 func (e *Endpoint) onAcknowledge(h *header) {
+	if frameKind(h.detail) == frameExpose {
+		e.endAnnouncing()
+	}
 	x := e.exposures[exposureID(h.id)]
 	switch {
 	case x == nil: // its revocation did not wait

@@ -1,6 +1,8 @@
 package rma_test
 
 import (
+	"context"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -32,4 +34,38 @@ func TestAgentStandsInPastTheMappingLimits(t *testing.T) {
 			assert.True(t, user.Direct(expose(t, owner, allocate(t, size), rma.Read)))
 		})
 	}
+}
+
+func TestBurstOfExposuresIsAllMapped(t *testing.T) {
+	leak.Check(t)
+	user, owner := pair(t, testnet.SharedMemory(t), nil)
+	region, ctx := allocate(t, 4096), patient(t)
+	keys := make([]rma.Key, 1000) // more than the peer holds unclaimed, or its socket unread
+	var burst sync.WaitGroup
+	for i := range keys {
+		burst.Go(func() {
+			var err error
+			keys[i], err = owner.Expose(ctx, region, rma.Read|rma.Write)
+			assert.NoError(t, err)
+		})
+	}
+	burst.Wait()
+	for i, key := range keys {
+		require.True(t, user.Direct(key), "key %d", i)
+	}
+}
+
+func TestAbandonedExposuresHoldUpNoOther(t *testing.T) {
+	leak.Check(t)
+	user, owner := pair(t, testnet.SharedMemory(t), nil)
+	region, closed := allocate(t, 4096), allocate(t, 4096)
+	require.NoError(t, closed.Close())
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	for range 1000 {
+		_, _ = owner.Expose(ended, region, rma.Read) // the peer may answer in time
+		_, err := owner.Expose(patient(t), closed, rma.Read)
+		require.ErrorIs(t, err, rma.ErrClosed)
+	}
+	assert.True(t, user.Direct(expose(t, owner, region, rma.Read)))
 }

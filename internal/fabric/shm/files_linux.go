@@ -12,9 +12,6 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 )
 
-// maxUnclaimed bounds the descriptors that a peer can make this process hold.
-const maxUnclaimed = 64
-
 // Files passes shared memory to the peer of a link, on the bell's socket.
 type Files struct {
 	bell *bell
@@ -95,14 +92,14 @@ func (f *Files) receive(socket int) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	var data [4 * drainEvery]byte
-	for range 2 * maxUnclaimed { // a read ends at each descriptor
+	for range 2 * MaxUnclaimed { // a read ends at each descriptor
 		var control [64]byte
 		n, controlLen, _, _, err := unix.Recvmsg(socket, data[:], control[:unix.CmsgLen(4)], unix.MSG_CMSG_CLOEXEC)
 		if err != nil || n == 0 {
 			return
 		}
 		for _, fd := range descriptorsIn(control[:controlLen]) {
-			if f.closed || len(f.unclaimed) == maxUnclaimed {
+			if f.closed || len(f.unclaimed) == MaxUnclaimed {
 				_ = unix.Close(fd)
 			} else {
 				f.unclaimed = append(f.unclaimed, fd)

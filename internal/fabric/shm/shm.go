@@ -12,3 +12,7 @@ func (Fabric) Transport() transport.Kind { return transport.SharedMemory }
 
 // FileID names shared memory between the two ends of a link.
 type FileID uint64
+
+// MaxUnclaimed bounds the descriptors that a peer can make this process hold. Any
+// more that it sends before they are mapped or declined are dropped.
+const MaxUnclaimed = 64
