@@ -9,13 +9,18 @@ RACE := $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 # $(call each,COMMAND) runs COMMAND in every module.
 each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
-.PHONY: test test-plain test-rdma soak soak-schedules soak-cycles soak-scale check vet lint cross abi api
+.PHONY: test test-plain compile-tests test-rdma soak soak-schedules soak-cycles soak-scale check vet lint cross abi api
 .NOTPARALLEL:
 
 test: test-plain test-rdma
 
+# By default every process under the race detector sleeps for a second at exit.
 test-plain:
-	$(call each,go test $(RACE) ./...)
+	$(call each,GORACE="atexit_sleep_ms=0 $$GORACE" go test -vet=off $(RACE) ./...)
+
+# Fills the build cache for test-plain.
+compile-tests:
+	$(call each,go list $(RACE) -export -deps -test ./... >/dev/null)
 
 test-rdma:
 	go run ./internal/lab/rxe $(RXEFLAGS) $(addsuffix /...,$(MODULES))
@@ -43,8 +48,8 @@ lint:
 	scripts/install-linter.sh bin
 	$(call each,"$(CURDIR)/bin/golangci-lint" run --config "$(CURDIR)/.golangci.yml" ./...)
 
-# Compiling everything for each platform would take minutes. So the compiler gets
-# the front door and what is below it, where the assembly is.
+# Compiling everything for each platform would take minutes. So all is type-checked,
+# and only rdmanet and what is below it is compiled.
 cross:
 	go build -o bin/ ./internal/lab/typecheck
 	@set -e; for platform in $(PLATFORMS); do \

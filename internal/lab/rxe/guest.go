@@ -21,6 +21,15 @@ import (
 	"github.com/go-rdma/rdma/internal/lab/site"
 )
 
+const (
+	// With cx16, QEMU 7.2 can corrupt the flags in the kernel's slab allocator. The
+	// other features are slower to emulate than what programs use without them.
+	guestCPU = "max,cx16=off,la57=off,erms=off,fsrm=off,smap=off,smep=off,pku=off,avx=off,avx2=off"
+	// Hardening only costs time here. At fixed addresses, QEMU translates a library once.
+	kernelOptions = "console=ttyS0 quiet panic=-1 no_timer_check nowatchdog cryptomgr.notests " +
+		"mitigations=off init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off audit=0 apparmor=0 norandmaps"
+)
+
 // guest is one QEMU process and the connection to the agent inside it.
 type guest struct {
 	number  site.Guest
@@ -71,11 +80,10 @@ func startGuest(number site.Guest, cpus int, image, files string, cables plugs) 
 
 	const share = "local,security_model=none,readonly=on,multidevs=remap"
 	g.qemu = exec.Command("qemu-system-x86_64",
-		// With cx16, QEMU 7.2 can corrupt the flags in the kernel's slab allocator.
-		"-accel", "tcg,thread=multi", "-cpu", "max,la57=off,cx16=off", "-smp", strconv.Itoa(cpus), "-m", "3G",
+		"-accel", "tcg,thread=multi", "-cpu", guestCPU, "-smp", strconv.Itoa(cpus), "-m", "3G",
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-kernel", filepath.Join(image, "vmlinuz"), "-initrd", filepath.Join(image, "initrd"),
-		"-append", fmt.Sprintf("console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests %s=%d", site.EnvGuest, number),
+		"-append", fmt.Sprintf("%s %s=%d", kernelOptions, site.EnvGuest, number),
 		"-virtfs", share+",mount_tag=host,path=/",
 		"-virtfs", share+",mount_tag=files,path="+strings.ReplaceAll(files, ",", ",,"),
 		"-chardev", "socket,id=control,fd=3", "-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=control,nr=1",

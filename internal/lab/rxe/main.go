@@ -87,7 +87,7 @@ func parseOptions(args []string) (options, error) {
 	flags.BoolVar(&o.guests, "guests", false, "boot guests even if this machine has a device")
 	flags.IntVar(&o.hosts, "hosts", 0, "`number` of guests, 1 or 2 (default 2, or one for each command)")
 	flags.IntVar(&o.cpus, "cpus", 0, "`number` of processors in a guest (default: a share of this machine's, up to 4)")
-	flags.DurationVar(&o.timeout, "timeout", 15*time.Minute, "time limit for all tests or commands together")
+	flags.DurationVar(&o.timeout, "timeout", 30*time.Minute, "time limit for all tests or commands together")
 	if err := flags.Parse(args); err != nil {
 		return o, err
 	}
