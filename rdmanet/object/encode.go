@@ -15,6 +15,7 @@ type encoder struct {
 	tags    map[unsafe.Pointer]int // places in defined, by an interface's first word
 	spent   cost                   // by earlier values
 	scratch [16]byte
+	fetched byte // keeps the compiler from dropping loads that only fill the cache
 
 	// Of the present value.
 	tree        bool

@@ -3,6 +3,7 @@ package object_test
 import (
 	"bytes"
 	"math"
+	"math/rand/v2"
 	"runtime"
 	"runtime/debug"
 	"strings"
@@ -257,4 +258,25 @@ func TestSteadySendingAllocatesNothing(t *testing.T) {
 		_ = s.Send(list)
 	}))
 	assert.Greater(t, wire.Len(), 4000)
+}
+
+func TestScatteredPointersKeepTheirOrderAndSharing(t *testing.T) {
+	type point struct{ X, Y int64 }
+	random, points := rand.New(rand.NewPCG(1, 2)), make([]point, 100_000)
+	sent := make([]*point, 30_001)
+	for i := range sent {
+		if random.IntN(10) > 0 {
+			sent[i] = &points[random.IntN(len(points))]
+			*sent[i] = point{random.Int64(), random.Int64()}
+		}
+	}
+	got := roundTrip(t, sent)
+	require.Equal(t, sent, got)
+	copies, originals := map[*point]*point{}, map[*point]*point{}
+	for i, p := range sent {
+		if _, seen := copies[p]; !seen {
+			copies[p], originals[got[i]] = got[i], p
+		}
+		require.True(t, copies[p] == got[i] && originals[got[i]] == p, "element %d", i)
+	}
 }

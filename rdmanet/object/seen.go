@@ -3,6 +3,7 @@ package object
 import (
 	"fmt"
 	"math"
+	"unsafe"
 )
 
 // seen numbers the referents of one type in the value that is being sent.
@@ -51,6 +52,21 @@ func (s *seen) find(address uintptr, n int) (number uint32, repeated bool) {
 	s.entries = append(s.entries, sighting{address: address, length: length, next: *chain})
 	*chain = uint32(len(s.entries))
 	return 0, false
+}
+
+// fetch loads the start of each pointer's chain, and returns a sum of what it read.
+func (s *seen) fetch(pointers []unsafe.Pointer) byte {
+	if len(s.entries) == 0 {
+		return 0
+	}
+	var sum uint32
+	for _, at := range pointers {
+		sum += *s.chain(uintptr(at), 0)
+	}
+	for _, at := range pointers {
+		sum += s.entries[max(*s.chain(uintptr(at), 0), 1)-1].next
+	}
+	return byte(sum)
 }
 
 func (s *seen) grow() {

@@ -109,7 +109,40 @@ func (p *plan) pointsToLeaf() bool {
 	return p.elem != nil && p.steps[0].form == formPointer && p.elem.dense && p.elem.bools == nil
 }
 
+// lookahead is how many referents are fetched into the cache together.
+const lookahead = 64
+
 func (e *encoder) leaves(p *plan, pointers []unsafe.Pointer, l level) {
+	for ; len(pointers) > lookahead; pointers = pointers[lookahead:] {
+		if scattered(pointers[:lookahead]) && p.elem.size > 0 {
+			e.fetch(p, pointers[:lookahead])
+		}
+		e.someLeaves(p, pointers[:lookahead], l)
+	}
+	e.someLeaves(p, pointers, l)
+}
+
+// scattered guesses that the processor will not see the referents coming.
+func scattered(pointers []unsafe.Pointer) bool {
+	return uintptr(pointers[len(pointers)-1])-uintptr(pointers[0]) > 64<<10
+}
+
+// fetch loads what the walk will need. These loads do not depend on each other, so
+// their cache misses overlap, while the walk would wait for each in turn.
+func (e *encoder) fetch(p *plan, pointers []unsafe.Pointer) {
+	var sum byte
+	for _, at := range pointers {
+		if at != nil {
+			sum += *(*byte)(at)
+		}
+	}
+	if !e.tree {
+		sum += e.seen.of(p).fetch(pointers)
+	}
+	e.fetched = sum
+}
+
+func (e *encoder) someLeaves(p *plan, pointers []unsafe.Pointer, l level) {
 	o, size, each, table := &e.out, p.elem.size, p.pointerCost(), e.seen.of(p)
 	for _, at := range pointers {
 		if at == nil || o.run == 0 || o.run == math.MaxUint8 || e.cost+each > e.limit {
