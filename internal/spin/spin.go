@@ -37,7 +37,14 @@ const (
 	// auditEvery is how seldom a wait that yields is timed as a whole.
 	auditEvery = 4
 	// minTurns keeps a wait going whose time has gone to other goroutines' work.
-	minTurns = 4
+	// In a crowd the time goes to the others' turns, so there a wait lasts until its
+	// own have cost about as much as a sleep.
+	minTurns, crowdTurns = 4, 32
+	// neighbourTime is how much longer a wait may take for each other one that polls.
+	neighbourTime = 3 * saving
+	// A wait of stuckTurns may be for a goroutine whose thread has lost its core. The
+	// core is then offered every offerEvery, which is far less than a time slice.
+	stuckTurns, offerEvery = 8, 200 * time.Microsecond
 	// peersWork is the longest that a peer is taken to use a core that is offered
 	// to it, beyond its share for each waiter. A scheduler's time slice is longer.
 	peersWork = 500 * time.Microsecond
@@ -81,6 +88,7 @@ var (
 	epoch     = time.Now()
 	yielding  atomic.Int32
 	fruitless atomic.Int32 // turns of all goroutines since one found something
+	nextOffer atomic.Int64 // a time since epoch
 )
 
 func now() time.Duration { return time.Since(epoch) }
@@ -176,7 +184,7 @@ func (w *Waiter) pollYielding(p Poller) bool {
 	ready := w.takeTurns(p)
 	// A long wait that took few turns means that the processors have other work.
 	// Then polling saves little, and takes time from that work.
-	if at := now(); ready && at-began > w.limit {
+	if at := now(); ready && at-began > w.limit+time.Duration(crowd-1)*neighbourTime {
 		w.spend(2*w.limit, at)
 	} else if ready && w.credit > maxCredit/2 {
 		notePaying(at)
@@ -197,22 +205,28 @@ func (w *Waiter) takeTurns(p Poller) bool {
 			w.earn()
 			return true
 		}
-		at := now()
+		at, crowd := now(), yielding.Load()
 		if turn == 1 {
 			start = at
-		} else if turn >= minTurns && at-start > w.limit {
+		} else if turn >= min(minTurns*int(crowd), crowdTurns) && at-start > w.limit {
 			w.spend(w.limit, at)
 			return false
 		}
-		if crowd := yielding.Load(); fruitless.Add(1) >= 2*crowd && !w.offerCore(at, crowd) {
+		stuck := fruitless.Add(1) >= 2*crowd || turn%stuckTurns == 0 && offerIsDue(at)
+		if stuck && !w.offerCore(at, crowd) {
 			return false
 		}
 	}
 }
 
-// offerCore is for when nobody in the process has found anything: the peer may be
-// waiting for this core. It reports whether polling should go on. If a stranger
-// keeps the core, a sleeper would have been let in ahead of it.
+func offerIsDue(at time.Duration) bool {
+	next := nextOffer.Load()
+	return int64(at) >= next && nextOffer.CompareAndSwap(next, int64(at+offerEvery))
+}
+
+// offerCore is for when the peer may be waiting for this core. It reports whether
+// polling should go on. If a stranger keeps the core, a sleeper would have been let
+// in ahead of it.
 func (w *Waiter) offerCore(at time.Duration, crowd int32) bool {
 	fruitless.Store(0)
 	yieldThread()

@@ -82,3 +82,19 @@ func TestSlowPeerIsPolledForOnce(t *testing.T) {
 	assert.Positive(t, p.polled)
 	assert.Positive(t, p.parked)
 }
+
+func TestWaitInACrowdIsCountedInTurns(t *testing.T) {
+	turns := func(others int32) int {
+		yielding.Add(others)
+		defer yielding.Add(-others)
+		most := 0
+		for range 100 { // a busy machine ends some waits early
+			p := &peer{after: -1}
+			wait(Waiter{limit: time.Nanosecond, credit: time.Hour}, p, 1)
+			most = max(most, p.calls)
+		}
+		return most
+	}
+	assert.Equal(t, minTurns, turns(0))
+	assert.Equal(t, crowdTurns, turns(63))
+}
