@@ -145,6 +145,31 @@ func dequeStep(state string, e event) (bool, string) {
 	return e.OK && e.Seen == elements[len(elements)-1], string(elements[:len(elements)-1])
 }
 
+// withHindsight is dequeStep, but refuses at once an order of pushes that later pops
+// rule out. The search would find that too, but only after trying every order of
+// what lies between.
+func withHindsight(events []event) func(string, event) (bool, string) {
+	pops := map[rune]event{} // an element that stays has none
+	for _, e := range events {
+		if e.OK {
+			pops[e.Seen] = e
+		}
+	}
+	canStand := func(front, back rune) bool {
+		f, b := pops[front], pops[back]
+		return (b.Kind != popFront || f.Kind == popFront && f.Call < b.Return) &&
+			(f.Kind != popBack || b.Kind == popBack && b.Call < f.Return)
+	}
+	return func(state string, e event) (bool, string) {
+		for _, other := range state {
+			if e.Kind == pushFront && !canStand(e.Value, other) || e.Kind == pushBack && !canStand(other, e.Value) {
+				return false, state
+			}
+		}
+		return dequeStep(state, e)
+	}
+}
+
 func testDequeIsLinearizable(m member) {
 	d, destroy := shared(m, func() (*pgas.Deque[int32], error) { return pgas.NewDeque[int32](m.ctx, m.Group, 2) }, pgas.OpenDeque)
 	defer destroy()
@@ -168,7 +193,7 @@ func testDequeIsLinearizable(m member) {
 	})
 	if m.Rank() == 0 {
 		assert.True(m, overlap(events))
-		assert.Equal(m, porcupine.Ok, judge(events, dequeStep))
+		assert.Equal(m, porcupine.Ok, judge(events, withHindsight(events)))
 	}
 }
 
@@ -176,8 +201,9 @@ func TestTheJudgeSeesWrongHistories(t *testing.T) {
 	assert.Equal(t, porcupine.Illegal, judge([]event{
 		{Call: 1, Return: 2, Kind: mapStore, Value: 7}, {Call: 3, Return: 4, Kind: mapLoad},
 	}, mapStep))
-	assert.Equal(t, porcupine.Illegal, judge([]event{
+	poppedTwice := []event{
 		{Call: 1, Return: 2, Kind: pushBack, Value: 7},
 		{Call: 3, Return: 6, Kind: popFront, Seen: 7, OK: true}, {Call: 4, Return: 5, Kind: popBack, Seen: 7, OK: true},
-	}, dequeStep))
+	}
+	assert.Equal(t, porcupine.Illegal, judge(poppedTwice, withHindsight(poppedTwice)))
 }
