@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -178,13 +179,22 @@ func memberRole(args []string) error {
 	return g.Close()
 }
 
-// freeAddress is of the test's own host.
+// freeAddress is of the test's own host. Its port lies below those that the kernel
+// hands out, so no other socket gets it before rank 0 listens.
 func freeAddress(t *testing.T, host netip.Addr) string {
-	l, err := net.Listen("tcp", netip.AddrPortFrom(host, 0).String())
-	require.NoError(t, err)
-	defer l.Close()
-	return l.Addr().String()
+	const first, count = 20000, 12000
+	for range 100 {
+		port := uint16(first + (os.Getpid()*101+int(addresses.Add(1)))%count)
+		if l, err := net.Listen("tcp", netip.AddrPortFrom(host, port).String()); err == nil {
+			require.NoError(t, l.Close())
+			return l.Addr().String()
+		}
+	}
+	require.FailNow(t, "no free port")
+	return ""
 }
+
+var addresses atomic.Int32
 
 // layout is where the ranks run, and what they may use.
 type layout struct {

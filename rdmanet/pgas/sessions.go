@@ -50,7 +50,10 @@ func (ss *sessions) init(g *Group) {
 
 func (ss *sessions) accept() {
 	g := ss.group
-	defer context.AfterFunc(g.ctx, func() { _ = g.listener.Close() })()
+	// A worker, since only the first Close of a listener waits until the port is free.
+	if !g.spawn(func() { <-g.ctx.Done(); _ = g.listener.Close() }) {
+		return
+	}
 	for callers := make(chan struct{}, maxCallers); ; {
 		callers <- struct{}{} // every holder lets go when the group closes
 		c, err := g.listener.Accept()
