@@ -5,6 +5,7 @@ package verbs
 import (
 	"fmt"
 	"os"
+	"runtime"
 
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
@@ -12,6 +13,8 @@ import (
 
 // openLibrary loads a shared library for good and looks up its functions.
 func openLibrary(name string, symbols []symbol) error {
+	runtime.LockOSThread() // the loader keeps the cause of a failure for each thread
+	defer runtime.UnlockOSThread()
 	library, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrNoLibrary, err)

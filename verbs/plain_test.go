@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"sync"
 	"testing"
 	"time"
 	"unsafe"
@@ -63,9 +64,17 @@ func TestFindDevice(t *testing.T) {
 }
 
 func TestAMissingLibrarySaysWhy(t *testing.T) {
-	err := openLibrary("libabsent.so.1", nil)
-	require.Error(t, err)
-	assert.Regexp(t, "libabsent|static build|needs Linux", err.Error())
+	var crowd sync.WaitGroup // which makes goroutines change threads
+	for range 16 {
+		crowd.Go(func() {
+			for range 200 {
+				if !assert.Regexp(t, "libabsent|static build|needs Linux", openLibrary("libabsent.so.1", nil)) {
+					return
+				}
+			}
+		})
+	}
+	crowd.Wait()
 }
 
 func TestCPULists(t *testing.T) {
