@@ -39,9 +39,10 @@ type Config struct {
 	// listener waits ten times as long. RDMANET_SETUP_TIMEOUT.
 	SetupTimeout time.Duration
 
-	// Spin is the longest that a blocked Read or Write polls before it sleeps,
-	// by default 100 µs. It polls less where that has not been paying. A
-	// negative value switches polling off. RDMANET_SPIN.
+	// Spin is how long a blocked Read or Write polls before it sleeps, by default
+	// 100 µs. It polls less where that has not been paying, and a few more times
+	// if other goroutines have had the processor meanwhile. A negative value
+	// switches polling off. RDMANET_SPIN.
 	Spin time.Duration
 
 	// StallTimeout is how long an RDMA path may acknowledge nothing before its

@@ -208,7 +208,7 @@ func (w *Waiter) takeTurns(p Poller) bool {
 		at, crowd := now(), yielding.Load()
 		if turn == 1 {
 			start = at
-		} else if turn >= min(minTurns*int(crowd), crowdTurns) && at-start > w.limit {
+		} else if turn >= w.leastTurns(crowd) && at-start > w.limit {
 			w.spend(w.limit, at)
 			return false
 		}
@@ -217,6 +217,14 @@ func (w *Waiter) takeTurns(p Poller) bool {
 			return false
 		}
 	}
+}
+
+// leastTurns is how long a wait goes on whatever the clock says.
+func (w *Waiter) leastTurns(crowd int32) int {
+	if w.limit <= saving { // as under a quota
+		return minTurns
+	}
+	return min(minTurns*int(crowd), crowdTurns)
 }
 
 func offerIsDue(at time.Duration) bool {

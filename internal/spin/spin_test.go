@@ -1,6 +1,7 @@
 package spin
 
 import (
+	"runtime"
 	"testing"
 	"time"
 
@@ -83,18 +84,36 @@ func TestSlowPeerIsPolledForOnce(t *testing.T) {
 	assert.Positive(t, p.parked)
 }
 
+// sluggish makes each turn take as long as a crowd would.
+type sluggish struct{ peer }
+
+func (s *sluggish) Ready(n int) bool {
+	for end := now() + saving; now() < end; {
+		runtime.Gosched()
+	}
+	return s.peer.Ready(n)
+}
+
 func TestWaitInACrowdIsCountedInTurns(t *testing.T) {
-	turns := func(others int32) int {
+	turns := func(others int32, limit time.Duration) (most int) {
 		yielding.Add(others)
 		defer yielding.Add(-others)
-		most := 0
 		for range 100 { // a busy machine ends some waits early
-			p := &peer{after: -1}
-			wait(Waiter{limit: time.Nanosecond, credit: time.Hour}, p, 1)
+			p, w := &sluggish{peer{after: -1}}, Waiter{limit: limit, credit: time.Hour}
+			w.Wait(p)
 			most = max(most, p.calls)
 		}
 		return most
 	}
-	assert.Equal(t, minTurns, turns(0))
-	assert.Equal(t, crowdTurns, turns(63))
+	assert.Equal(t, minTurns, turns(0, 2*saving))
+	assert.Equal(t, crowdTurns, turns(63, 2*saving))
+	assert.Equal(t, minTurns, turns(63, saving), "under a quota")
+}
+
+func TestACrowdOffersTheCoreOncePerInterval(t *testing.T) {
+	defer nextOffer.Store(0)
+	at := now() + time.Hour
+	assert.True(t, offerIsDue(at))
+	assert.False(t, offerIsDue(at+offerEvery-1))
+	assert.True(t, offerIsDue(at+offerEvery))
 }
