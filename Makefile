@@ -49,7 +49,7 @@ lint:
 	$(call each,"$(CURDIR)/bin/golangci-lint" run --config "$(CURDIR)/.golangci.yml" ./...)
 
 # Compiling everything for each platform would take minutes. So all is type-checked,
-# and only rdmanet and what is below it is compiled.
+# and only the packages in rdmanet and what they import are compiled.
 cross:
 	go build -o bin/ ./internal/lab/typecheck
 	@set -e; for platform in $(PLATFORMS); do \
@@ -57,7 +57,7 @@ cross:
 		export CGO_ENABLED=0 GOOS=$${platform%/*} GOARCH=$${platform#*/}; \
 		bin/typecheck ./...; \
 		if [ $$GOOS = linux ]; then bin/typecheck -tags rdmanet_dlopen ./verbs ./rdmanet; fi; \
-		go build -gcflags='all=-N -l -dwarf=false' ./rdmanet; \
+		go build -gcflags='all=-N -l -dwarf=false' ./rdmanet/...; \
 	done
 
 abi:

@@ -1,4 +1,4 @@
-// Typecheck checks packages and their tests as the compiler would for GOOS and
+// Typecheck checks the types of packages and their tests, for the present GOOS and
 // GOARCH. It reads source and compiles nothing, so it takes seconds where go vet
 // takes minutes on a platform that is not in the build cache.
 //
