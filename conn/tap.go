@@ -6,31 +6,27 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/tap"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
-// Tap lets a protocol on top of a connection use its rings in place or without
-// blocking, and reach the link under them.
-type Tap struct{ c *Conn }
+// ringTap implements [tap.Tap].
+type ringTap struct{ c *Conn }
 
-// TapOf returns nil unless c is a *Conn.
-func TapOf(c net.Conn) *Tap {
-	if fast, ok := c.(*Conn); ok {
-		return &Tap{fast}
+func init() {
+	tap.Of = func(c net.Conn) tap.Tap {
+		if fast, ok := c.(*Conn); ok {
+			return &ringTap{fast}
+		}
+		return nil
 	}
-	return nil
 }
 
-// Link returns the link, whose rings and marks stay the connection's own.
-func (t *Tap) Link() fabric.Link { return t.c.s.link }
+func (t *ringTap) Link() fabric.Link { return t.c.s.link }
 
-// Spin returns the longest that a wait should poll.
-func (t *Tap) Spin() time.Duration { return t.c.s.settings.Spin }
+func (t *ringTap) Spin() time.Duration { return t.c.s.settings.Spin }
 
-// TryRead reads what the ring holds, after polling for as long as so many looks
-// at memory take, at least once. It returns zero if there is nothing, and whenever
-// only Read can tell what comes next.
-func (t *Tap) TryRead(p []byte, looks int) int {
+func (t *ringTap) TryRead(p []byte, looks int) int {
 	s := t.c.s
 	if !s.rd.mu.TryLock() {
 		return 0
@@ -54,9 +50,7 @@ func (t *Tap) TryRead(p []byte, looks int) int {
 	return n
 }
 
-// TryWrite writes head and body if the ring has room for both now, and reports
-// whether it did.
-func (t *Tap) TryWrite(head, body []byte) bool {
+func (t *ringTap) TryWrite(head, body []byte) bool {
 	s := t.c.s
 	w := &s.wr
 	w.mu.Lock()
@@ -78,13 +72,9 @@ func (t *Tap) TryWrite(head, body []byte) bool {
 	return true
 }
 
-// OnRings reports whether TryRead can still find anything.
-func (t *Tap) OnRings() bool { return t.c.s.rd.load() == 0 }
+func (t *ringTap) OnRings() bool { return t.c.s.rd.load() == 0 }
 
-// Reserve waits for room in the outgoing ring and lends it until Commit. All else
-// that writes or closes waits meanwhile, so the caller must not block. It lends
-// nothing if there is an error, or if the stream has left the ring.
-func (t *Tap) Reserve() ([]byte, error) {
+func (t *ringTap) Reserve() ([]byte, error) {
 	s := t.c.s
 	s.wr.enter()
 	space, err := s.awaitSpace(1)
@@ -98,17 +88,14 @@ func (t *Tap) Reserve() ([]byte, error) {
 	return nil, t.c.wrap("write", err)
 }
 
-// Commit sends the first n bytes that Reserve lent.
-func (t *Tap) Commit(n int) {
+func (t *ringTap) Commit(n int) {
 	s := t.c.s
 	s.wr.ring.Advance(n)
 	s.publish()
 	s.wr.mu.Unlock()
 }
 
-// Peek is Reserve for the incoming ring, until Discard. The peer may be able to
-// change the bytes, so the caller looks at each only once.
-func (t *Tap) Peek() ([]byte, error) {
+func (t *ringTap) Peek() ([]byte, error) {
 	s := t.c.s
 	s.rd.mu.Lock()
 	data, err := s.awaitData()
@@ -122,8 +109,7 @@ func (t *Tap) Peek() ([]byte, error) {
 	return nil, t.c.wrap("read", err)
 }
 
-// Discard consumes the first n bytes that Peek lent.
-func (t *Tap) Discard(n int) {
+func (t *ringTap) Discard(n int) {
 	if n > 0 {
 		t.c.s.consume(n)
 	}

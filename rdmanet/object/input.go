@@ -6,8 +6,8 @@ import (
 	"net"
 	"slices"
 
-	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/tap"
 )
 
 // input takes chunks from a connection's ring, or if it has none through a buffer.
@@ -15,7 +15,7 @@ import (
 // since a peer may be able to change the ring.
 type input struct {
 	conn       net.Conn
-	tap        *conn.Tap
+	tap        tap.Tap
 	own, ahead []byte
 
 	buf     []byte

@@ -4,8 +4,8 @@ import (
 	"encoding/binary"
 	"net"
 
-	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/tap"
 )
 
 const (
@@ -17,7 +17,7 @@ const (
 // output fills a connection's ring with chunks, or if it has none a buffer.
 type output struct {
 	conn     net.Conn
-	tap      *conn.Tap
+	tap      tap.Tap
 	own      []byte
 	preamble []byte // until it has been sent
 

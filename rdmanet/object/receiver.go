@@ -9,7 +9,7 @@ import (
 	"sync"
 	"unsafe"
 
-	"github.com/go-rdma/rdma/conn"
+	"github.com/go-rdma/rdma/internal/tap"
 )
 
 // Receiver receives the values of a [Sender]. It is safe for concurrent use, but
@@ -31,7 +31,7 @@ type Receiver[T any] struct {
 // It reads no byte beyond the value that it returns.
 func NewReceiver[T any](c net.Conn) *Receiver[T] {
 	r := &Receiver[T]{root: new(T)}
-	r.decoder.in = input{conn: c, tap: conn.TapOf(c)}
+	r.decoder.in = input{conn: c, tap: tap.Of(c)}
 	r.decoder.words = map[holding]unsafe.Pointer{}
 	r.decoder.bytePlan, _ = planOf(reflect.TypeFor[byte]())
 	r.plan, r.err = planOf(reflect.TypeFor[T]())

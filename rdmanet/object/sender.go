@@ -8,7 +8,7 @@ import (
 	"sync"
 	"unsafe"
 
-	"github.com/go-rdma/rdma/conn"
+	"github.com/go-rdma/rdma/internal/tap"
 )
 
 // Sender sends values of type T to a [Receiver]. It is safe for concurrent use,
@@ -32,7 +32,7 @@ type Sender[T any] struct {
 // has one receiver, and the two last as long as each other.
 func NewSender[T any](c net.Conn) *Sender[T] {
 	s := &Sender[T]{root: new(T)}
-	s.encoder.out = output{conn: c, tap: conn.TapOf(c)}
+	s.encoder.out = output{conn: c, tap: tap.Of(c)}
 	s.encoder.tags = map[unsafe.Pointer]int{}
 	if s.plan, s.err = planOf(reflect.TypeFor[T]()); s.err == nil {
 		s.encoder.out.preamble, s.err = preamble(graphs, s.encoder.catalog.describe(reflect.TypeFor[T]()))

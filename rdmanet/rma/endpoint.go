@@ -11,10 +11,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/fabric/shm"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/spin"
+	"github.com/go-rdma/rdma/internal/tap"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -29,7 +29,7 @@ type Config struct {
 // Endpoint is one end of a connection. Its methods are safe for concurrent use.
 type Endpoint struct {
 	conn     net.Conn
-	tap      *conn.Tap  // nil on TCP
+	tap      tap.Tap    // nil on TCP
 	files    *shm.Files // on shared memory
 	device   *device    // on RDMA
 	tryRead  func([]byte) (int, error)
@@ -90,7 +90,7 @@ const helloPatience = 30 * time.Second
 // access. Any other, such as TLS, works as TCP does.
 func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, error) {
 	e := &Endpoint{
-		conn: c, tap: conn.TapOf(c), self: endpointID(rand.Uint64() | 1),
+		conn: c, tap: tap.Of(c), self: endpointID(rand.Uint64() | 1),
 		silent: make(chan struct{}), disconnected: make(chan struct{}), ended: make(chan struct{}),
 		windows: map[exposureID]*window{}, exposures: map[exposureID]*exposure{},
 		announcing: make(chan struct{}, shm.MaxUnclaimed),

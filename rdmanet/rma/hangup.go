@@ -6,8 +6,8 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/tap"
 )
 
 // maxLinger is how long a socket stays open after Close for a peer that does not
@@ -23,7 +23,7 @@ const maxLinger = time.Minute
 // because a caller that polls the rings sees only frames.
 func (e *Endpoint) hangUp(shared bool) {
 	inner := underTLS(e.conn)
-	if tap := conn.TapOf(inner); tap != nil && tap.OnRings() && !shared {
+	if rings := tap.Of(inner); rings != nil && rings.OnRings() && !shared {
 		disconnect(e.conn) // rings deliver by themselves
 		return
 	}
