@@ -19,7 +19,7 @@ const (
 // processors they would starve every sleeping connection, plain TCP included.
 // They therefore all stand back now and then, until the poller has run.
 var breath struct {
-	next atomic.Int64 // a time.Duration since epoch
+	due  gate
 	hold sync.RWMutex
 	held atomic.Bool
 }
@@ -30,8 +30,7 @@ func breathe(crowd int) {
 		defer breath.hold.RUnlock()
 		return
 	}
-	at, next := now(), breath.next.Load()
-	if int64(at) < next || !breath.next.CompareAndSwap(next, int64(at+breathEvery)) || crowd < runtime.GOMAXPROCS(0) {
+	if !breath.due.pass(now(), breathEvery) || crowd < runtime.GOMAXPROCS(0) {
 		return
 	}
 	breath.hold.Lock()
@@ -39,5 +38,5 @@ func breathe(crowd int) {
 	breath.held.Store(true)
 	awaitPoller()
 	breath.held.Store(false)
-	breath.next.Store(int64(now() + breathEvery + time.Duration(crowd)*breathCost))
+	breath.due.shutUntil(now() + breathEvery + time.Duration(crowd)*breathCost)
 }

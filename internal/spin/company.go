@@ -16,8 +16,10 @@ const (
 	joinCredit = 4
 )
 
-// Both are times since epoch.
-var lastPaid, nextJoin atomic.Int64
+var (
+	lastPaid atomic.Int64 // a time since epoch
+	joiners  gate
+)
 
 func notePaying(at time.Duration) {
 	if at-time.Duration(lastPaid.Load()) > recently/4 {
@@ -27,9 +29,8 @@ func notePaying(at time.Duration) {
 
 // join returns the credit for a sleeper that has waited so long, which may be none.
 func join(at, waited, limit time.Duration) time.Duration {
-	next, credit := nextJoin.Load(), joinCredit*limit
-	if waited > activeWait || at-time.Duration(lastPaid.Load()) > recently ||
-		int64(at) < next || !nextJoin.CompareAndSwap(next, int64(at+credit)) {
+	credit := joinCredit * limit
+	if waited > activeWait || at-time.Duration(lastPaid.Load()) > recently || !joiners.pass(at, credit) {
 		return 0
 	}
 	return credit

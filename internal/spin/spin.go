@@ -88,7 +88,7 @@ var (
 	epoch     = time.Now()
 	yielding  atomic.Int32
 	fruitless atomic.Int32 // turns of all goroutines since one found something
-	nextOffer atomic.Int64 // a time since epoch
+	offers    gate         // of the core, by waits that seem stuck
 )
 
 func now() time.Duration { return time.Since(epoch) }
@@ -212,7 +212,7 @@ func (w *Waiter) takeTurns(p Poller) bool {
 			w.spend(w.limit, at)
 			return false
 		}
-		stuck := fruitless.Add(1) >= 2*crowd || turn%stuckTurns == 0 && offerIsDue(at)
+		stuck := fruitless.Add(1) >= 2*crowd || turn%stuckTurns == 0 && offers.pass(at, offerEvery)
 		if stuck && !w.offerCore(at, crowd) {
 			return false
 		}
@@ -225,11 +225,6 @@ func (w *Waiter) leastTurns(crowd int32) int {
 		return minTurns
 	}
 	return min(minTurns*int(crowd), crowdTurns)
-}
-
-func offerIsDue(at time.Duration) bool {
-	next := nextOffer.Load()
-	return int64(at) >= next && nextOffer.CompareAndSwap(next, int64(at+offerEvery))
 }
 
 // offerCore is for when the peer may be waiting for this core. It reports whether

@@ -111,9 +111,9 @@ func TestWaitInACrowdIsCountedInTurns(t *testing.T) {
 }
 
 func TestACrowdOffersTheCoreOncePerInterval(t *testing.T) {
-	defer nextOffer.Store(0)
+	defer offers.shutUntil(0)
 	at := now() + time.Hour
-	assert.True(t, offerIsDue(at))
-	assert.False(t, offerIsDue(at+offerEvery-1))
-	assert.True(t, offerIsDue(at+offerEvery))
+	assert.True(t, offers.pass(at, offerEvery))
+	assert.False(t, offers.pass(at+offerEvery-1, offerEvery))
+	assert.True(t, offers.pass(at+offerEvery, offerEvery))
 }

@@ -1,0 +1,17 @@
+package spin
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+// gate lets one goroutine through at a time, with pauses between them. Times are since epoch.
+type gate struct{ next atomic.Int64 }
+
+// pass reports whether the caller is let through, and if so starts a pause.
+func (g *gate) pass(at, pause time.Duration) bool {
+	next := g.next.Load()
+	return int64(at) >= next && g.next.CompareAndSwap(next, int64(at+pause))
+}
+
+func (g *gate) shutUntil(at time.Duration) { g.next.Store(int64(at)) }
