@@ -229,7 +229,7 @@ func TestCyclesLeaveNothingBehind(t *testing.T) {
 
 func TestRDMACyclesLeaveNothingBehind(t *testing.T) {
 	here, peer := lab.RDMAHosts(t)
-	cycles(t, here, peer, "rdma", *cycleCount/50)
+	cycles(t, here, peer, "rdma", *cycleCount/25)
 }
 
 func cycles(t *testing.T, here, peer lab.Host, transport string, n int) {
@@ -290,7 +290,7 @@ func TestRDMAMemlockIsABudget(t *testing.T) {
 func TestRDMADoctorPredictsWhatABudgetHolds(t *testing.T) {
 	tool := lab.Program(t, "cmd/rdmanet", "-tags=rdmanet_dlopen")
 	for _, env := range [][]string{
-		{"RDMANET_PINNED_MEMORY=3M"}, {"RDMANET_PINNED_MEMORY=1M"}, {"RDMANET_PINNED_MEMORY=4M", "RDMANET_RING_SIZE=128K"},
+		{"RDMANET_PINNED_MEMORY=8M"}, {"RDMANET_PINNED_MEMORY=1M"}, {"RDMANET_PINNED_MEMORY=4M", "RDMANET_RING_SIZE=128K"},
 	} {
 		t.Run(fmt.Sprint(env), func(t *testing.T) {
 			here, peer := lab.RDMAHosts(t)

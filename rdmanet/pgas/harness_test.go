@@ -145,7 +145,7 @@ func shared[C shareable](m member, create func() (C, error), open func(context.C
 // scaled is n, or less where the processor is emulated or watched for races.
 func scaled(n int) int {
 	if lab.Emulated() {
-		return max(1, n/16)
+		return max(1, n/8)
 	}
 	if testnet.Race {
 		return max(1, n/3)
