@@ -302,7 +302,7 @@ func TestRDMADoctorPredictsWhatABudgetHolds(t *testing.T) {
 			}
 			require.Equal(t, 1, count(t, client, "memlock"))
 			doctor := here.Exec(t, o, tool, "doctor")
-			require.NoError(t, doctor.Wait(t))
+			require.NoError(t, doctor.Wait(t), doctor.Output())
 			assert.Contains(t, doctor.Output(), fmt.Sprintf("room for %d connections", count(t, client, "rdma")))
 		})
 	}
