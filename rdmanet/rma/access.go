@@ -2,8 +2,7 @@ package rma
 
 import (
 	"cmp"
-
-	"github.com/go-rdma/rdma/internal/fabric"
+	"errors"
 )
 
 // Put starts to copy src to the peer's memory. It is done when the bytes are there.
@@ -37,36 +36,45 @@ func (e *Endpoint) access(kind frameKind, at *Addr, data []byte, word *wordOp, r
 	n := len(data) + int(word.width)
 	e.mapping.RLock()
 	w, err := e.find(at, kind.needs(), n)
-	if err == nil && (w.memory != nil || n == 0) {
-		var old uint64
-		switch {
-		case n == 0:
-		case kind == framePut:
-			fabric.Copy(w.memory[at.Offset:], data)
-		case kind == frameGet:
-			fabric.Copy(data, w.memory[at.Offset:])
-		default:
-			old = word.run(w.memory[at.Offset:])
-		}
+	if err != nil {
 		e.mapping.RUnlock()
-		e.doneAtOnce(r, old)
-		return nil
+		return err
+	}
+	var old uint64
+	result := notBegun
+	if n == 0 {
+		result = finished
+	} else if w.memory != nil {
+		if old, result = w.accessMapped(kind, at.Offset, data, word); result != finished && w.table.state(w.slot) == keyRevoked {
+			err = ErrRevoked
+		}
 	}
 	e.mapping.RUnlock()
-	if err != nil {
-		return err
+	if result == finished {
+		e.doneAtOnce(r, old)
+		return nil
 	}
 
 	local := e.device.pin(w, data)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if w.revoked || e.err != nil {
-		return cmp.Or(e.err, ErrRevoked)
+	if w.revoked {
+		err = ErrRevoked
+	}
+	if err = cmp.Or(e.err, err); err != nil && result == notBegun {
+		return err
 	}
 	r = e.begin(r, data)
 	r.access, r.offset, r.word, r.left, r.local = kind, at.Offset, *word, n, local
 	e.track(r)
-	e.start(r, w)
+	if result == unrepeatable {
+		err = errors.Join(ErrUncertain, err)
+	}
+	if err != nil {
+		e.complete(r, err)
+	} else {
+		e.start(r, w)
+	}
 	return nil
 }
 
@@ -74,9 +82,10 @@ func (e *Endpoint) access(kind frameKind, at *Addr, data []byte, word *wordOp, r
 func (e *Endpoint) start(r *Request, w *window) {
 	r.window = w
 	w.inUse++
-	if d := e.device; w.remote != nil && !d.stopped && (r.access != frameAtomic || d.offloads(w.rights)) {
-		d.waiting.push(r)
-		d.pump()
+	if r.onCard = e.byCard(w) && (r.access != frameAtomic || e.device.offloads(w.rights)); r.onCard {
+		w.onCard++
+		e.device.waiting.push(r)
+		e.device.pump()
 	} else {
 		e.remote.waiting.push(piece{request: r, length: r.left})
 		e.askAgent()
@@ -97,6 +106,9 @@ func (e *Endpoint) finish(p piece, err error) {
 	r.err = cmp.Or(r.err, err)
 	if r.left -= p.length; r.left > 0 {
 		return
+	}
+	if r.onCard {
+		e.leaveCard(r.window)
 	}
 	e.leave(r.window)
 	if r.receive != nil {

@@ -74,6 +74,7 @@ func testManyGoroutinesBothWays(t *testing.T, n testnet.Network) {
 }
 
 func testBadAccessTouchesNothing(t *testing.T, n testnet.Network) {
+	rma.EndlessPatience(t)
 	ctx := patient(t)
 	user, owner := pair(t, n, nil)
 	_, stranger := pair(t, n, nil)
@@ -116,6 +117,7 @@ func testBadAccessTouchesNothing(t *testing.T, n testnet.Network) {
 
 func testRevokeWaitsAndEndsTheKey(t *testing.T, n testnet.Network) {
 	const size = 600 << 10
+	rma.EndlessPatience(t)
 	ctx := patient(t)
 	user, owner := pair(t, n, nil)
 	region := allocate(t, size)
@@ -132,6 +134,7 @@ func testRevokeWaitsAndEndsTheKey(t *testing.T, n testnet.Network) {
 }
 
 func testClosingARegionUnderFire(t *testing.T, n testnet.Network) {
+	rma.EndlessPatience(t)
 	ctx := patient(t)
 	user, owner := pair(t, n, nil)
 	for i := range scaled(30) {

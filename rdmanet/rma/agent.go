@@ -1,12 +1,15 @@
 package rma
 
 // The agent makes the accesses that the peer cannot make itself. It trusts nothing
-// that the peer has checked.
+// that the peer has checked. It never lends a region to a call that can block, and
+// looks at the key again for each part of an access, so a key can be ended at any
+// moment.
 
-// reach returns the n bytes that a frame asks for, and holds their region.
-func (e *Endpoint) reach(h *header, needs Rights, n int) (*Region, []byte, error) {
+// reach returns the exposure that a frame asks for, and its n bytes. They can be
+// used for as long as the exposure is not revoked.
+func (e *Endpoint) reach(h *header, needs Rights, n int) (*exposure, []byte, error) {
 	x, offset := e.exposures[exposureID(h.id)], int64(h.a)
-	if x == nil {
+	if x == nil || x.revoked.Load() {
 		return nil, nil, ErrRevoked
 	}
 	err := check(x.key.size, x.rights, needs, offset, n)
@@ -18,16 +21,15 @@ func (e *Endpoint) reach(h *header, needs Rights, n int) (*Region, []byte, error
 	if err != nil {
 		return nil, nil, err
 	}
-	x.region.hold()
-	return x.region, x.region.Bytes()[offset:][:n], nil
+	return x, x.region.Bytes()[offset:][:n], nil
 }
 
 func (e *Endpoint) onGet(h *header) error {
 	if h.b > maxPiece {
 		return violation("a get is too long")
 	}
-	region, data, err := e.reach(h, Read, int(h.b))
-	e.output.send(frame{header: header{kind: frameReply, detail: statusOf(err)}, payload: data, region: region})
+	x, data, err := e.reach(h, Read, int(h.b))
+	e.output.send(frame{header: header{kind: frameReply, detail: statusOf(err)}, payload: data, exposure: x})
 	return nil
 }
 
@@ -37,10 +39,10 @@ func (e *Endpoint) onAtomic(h *header) error {
 		return violation("an atomic is of an unknown kind")
 	}
 	reply := header{kind: frameReply}
-	region, word, err := e.reach(h, Modify, int(w.width))
+	_, word, err := e.reach(h, Modify, int(w.width))
 	if reply.detail = statusOf(err); err == nil {
 		reply.a = w.run(word)
 	}
-	e.output.send(frame{header: reply, region: region})
+	e.output.send(frame{header: reply})
 	return nil
 }

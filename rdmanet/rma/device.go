@@ -27,7 +27,7 @@ type device struct {
 	stageKey rc.LocalKey
 
 	pinning sync.Mutex
-	pinned  map[*Region]*rc.Keys // local buffers; nil for one that cannot be pinned
+	pinned  map[*Region][]*registration // local buffers, the latest last
 
 	// Under the endpoint's lock.
 	waiting  queue[*Request]
@@ -40,7 +40,7 @@ type device struct {
 // newDevice returns nil if the endpoint has no card, or no pinned memory for one.
 func newDevice(e *Endpoint) *device {
 	link := e.tap.Link()
-	d := &device{endpoint: e, name: link.Traits().Device, pinned: map[*Region]*rc.Keys{}}
+	d := &device{endpoint: e, name: link.Traits().Device, pinned: map[*Region][]*registration{}}
 	if d.link = rc.OneSidedOf(link, d); d.link == nil {
 		return nil
 	}
@@ -100,9 +100,20 @@ func (d *device) register(r *Region, access rc.Access) *rc.Keys {
 	return &keys
 }
 
-// pin returns the keys of a local buffer that the card can use as it is: a large
-// one in a region. The region stays registered until it or the endpoint is closed.
-func (d *device) pin(w *window, data []byte) *rc.Keys {
+// registration is a region as a local buffer of the card's.
+type registration struct {
+	region     *Region
+	generation generation
+	keys       *rc.Keys // nil if it could not be pinned
+}
+
+// stale reports whether some of the pages that the card has may no longer be the
+// region's. They keep what they held, so a put from them is still right.
+func (p *registration) stale() bool { return p.region.generation() != p.generation }
+
+// pin returns the registration of a local buffer that the card can use as it is: a
+// large one in a region. That lasts until the region or the endpoint is closed.
+func (d *device) pin(w *window, data []byte) *registration {
 	if w.remote == nil || len(data) <= stageSize {
 		return nil
 	}
@@ -112,22 +123,30 @@ func (d *device) pin(w *window, data []byte) *rc.Keys {
 	}
 	d.pinning.Lock()
 	defer d.pinning.Unlock()
-	keys, tried := d.pinned[r]
-	if !tried && d.pinned != nil {
+	all, now := d.pinned[r], r.generation()
+	if d.pinned == nil || now.changing() {
+		return nil
+	}
+	if len(all) == 0 || all[len(all)-1].generation != now {
 		r.mu.Lock()
 		r.pinnedBy[d] = struct{}{}
 		r.mu.Unlock()
-		keys = d.register(r, rc.LocalAccess)
-		d.pinned[r] = keys
+		all = append(all, &registration{region: r, generation: now, keys: d.register(r, rc.LocalAccess)})
+		d.pinned[r] = all
 	}
-	return keys
+	if latest := all[len(all)-1]; latest.keys != nil {
+		return latest
+	}
+	return nil
 }
 
 func (d *device) unpin(r *Region) {
 	d.pinning.Lock()
 	defer d.pinning.Unlock()
-	if keys := d.pinned[r]; keys != nil {
-		d.link.Deregister(*keys)
+	for _, p := range d.pinned[r] {
+		if p.keys != nil {
+			d.link.Deregister(*p.keys)
+		}
 	}
 	delete(d.pinned, r)
 }
@@ -166,7 +185,7 @@ func (d *device) nextPiece(r *Request, stage []byte) (piece, rc.Send) {
 	}
 	if r.local != nil {
 		p.length = min(len(r.data)-r.started, maxCardPiece)
-		send.Data, send.Key = p.data(), r.local.Local
+		send.Data, send.Key = p.data(), r.local.keys.Local
 	} else {
 		p.length = min(len(r.data)-r.started, stageSize)
 		send.Data = stage[:p.length]
@@ -186,9 +205,11 @@ func (d *device) Completed(n int) {
 	e := d.endpoint
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	awaited := false
 	for range n {
 		stage := d.stageOf(d.posted - uint(d.inFlight.len()))
 		p := d.inFlight.pop()
+		awaited = awaited || p.request.window.revoked || p.request.window.offCard
 		switch r := p.request; {
 		case r.access == frameAtomic:
 			var done bool
@@ -198,10 +219,17 @@ func (d *device) Completed(n int) {
 			}
 		case r.access == frameGet && r.local == nil:
 			copy(p.data(), stage)
+		case r.access == frameGet && r.local.stale():
+			e.remote.waiting.push(p)
+			e.askAgent()
+			continue
 		}
 		e.finish(p, nil)
 	}
 	d.pump()
+	if awaited && d.inFlight.len() > 0 {
+		e.output.send(frame{header: header{kind: frameWorking}})
+	}
 }
 
 // Stopped implements rc.OneSidedHandler. The peer's agent takes over, except that

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -32,10 +33,14 @@ type Endpoint struct {
 	tap      tap.Tap    // nil on TCP
 	files    *shm.Files // on shared memory
 	device   *device    // on RDMA
-	tryRead  func([]byte) (int, error)
 	self     endpointID
 	peer     hello
 	handlers map[HandlerID]Handler
+
+	// Neither of these waits. The first is for the rings, and the second is nil
+	// for a connection that cannot be read in that way.
+	tryRead     func([]byte) (int, error)
+	readArrived func([]byte) int
 
 	announcing chan struct{} // an item for each exposure that the peer has yet to acknowledge
 
@@ -51,16 +56,19 @@ type Endpoint struct {
 
 	// mapping guards windows, and is held while their memory is used. Changing
 	// them takes mu first.
-	mapping sync.RWMutex
-	windows map[exposureID]*window // nil once the endpoint has ended
-	recent  [recentWindows]*window // by their ids
+	mapping   sync.RWMutex
+	windows   map[exposureID]*window // nil once the endpoint has ended
+	recent    [recentWindows]*window // by their ids
+	peerTable []byte                 // the peer's access table, once it has come
+
+	table ownTable
 
 	mu           sync.Mutex
 	err          error // why the endpoint has ended or is ending
 	output       output
 	exposures    map[exposureID]*exposure
 	lastExposure exposureID
-	shared       int // exposures that the peer may have mapped, and has not given up
+	silentSince  time.Time // when an answer began to be awaited, unless the peer has been active since
 	remote       remote
 	flushes      flushes
 	lanes        [laneCount]lane
@@ -93,7 +101,7 @@ func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, er
 		conn: c, tap: tap.Of(c), self: endpointID(rand.Uint64() | 1),
 		silent: make(chan struct{}), disconnected: make(chan struct{}), ended: make(chan struct{}),
 		windows: map[exposureID]*window{}, exposures: map[exposureID]*exposure{},
-		announcing: make(chan struct{}, shm.MaxUnclaimed),
+		announcing: make(chan struct{}, shm.MaxUnclaimed-1), // and one for the access table
 	}
 	if config != nil {
 		e.handlers = maps.Clone(config.Handlers)
@@ -105,7 +113,10 @@ func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, er
 	if e.tap != nil {
 		e.progress.waiter = spin.NewWaiter(e.tap.Spin())
 		e.tryRead = func(p []byte) (int, error) { return e.tap.TryRead(p, pollCost), nil }
+		e.readArrived = func(p []byte) int { return e.tap.TryRead(p, 1) }
 		e.files, e.device = shm.FilesOf(e.tap.Link()), newDevice(e)
+	} else if socket, ok := c.(*net.TCPConn); ok {
+		e.readArrived = sock.ReaderOfArrived(socket)
 	}
 	if err := e.greet(ctx); err != nil {
 		e.end(err)
@@ -151,7 +162,7 @@ func (e *Endpoint) LocalAddr() net.Addr { return e.conn.LocalAddr() }
 func (e *Endpoint) RemoteAddr() net.Addr { return e.conn.RemoteAddr() }
 
 // Done returns a channel that is closed when the endpoint has been closed or has
-// lost its peer, and all its requests are done.
+// lost its peer, all its requests are done, and all its keys have ended.
 func (e *Endpoint) Done() <-chan struct{} { return e.ended }
 
 // Err returns nil while the endpoint works, and then [ErrClosed] or [ErrPeerLost].
@@ -163,11 +174,11 @@ func (e *Endpoint) Err() error {
 
 // Close revokes the endpoint's keys, and fails the requests that are not done
 // with [ErrClosed]. Messages whose sends are done still arrive. When it returns,
-// no buffer is in use. A second Close does nothing.
+// no buffer is in use, and no byte moves through any of its keys, whatever the peer
+// is doing. A second Close does nothing.
 //
-// It waits for the peer's endpoint, never for its program, and gives up after a
-// second without progress. A peer on shared memory that was stopped for that long
-// can still reach the regions for a moment when it runs again.
+// It never waits for the peer's program, and for a stopped peer only as long as
+// [Endpoint.Revoke] does.
 func (e *Endpoint) Close() error {
 	e.fail(ErrClosed)
 	<-e.ended
@@ -181,8 +192,7 @@ func lost(err error) error {
 	return fmt.Errorf("%w: %w", ErrPeerLost, err)
 }
 
-// fail starts the endpoint's end, which the agent sees through. The windows go
-// first, so the peer can take the connection's end to mean that they have.
+// fail starts the endpoint's end, which the agent sees through.
 func (e *Endpoint) fail(err error) {
 	closing := errors.Is(err, ErrClosed)
 	if !closing {
@@ -196,13 +206,16 @@ func (e *Endpoint) fail(err error) {
 	e.err = err
 	e.output.stopping.Store(true)
 	e.closeWindows()
-	shared := e.shared > 0
+	for _, x := range e.exposures {
+		// The peer's accesses then wait for the agent, and fail with the endpoint.
+		x.leaveMapping()
+	}
 	e.mu.Unlock()
 
 	e.progress.sleepers.Add(1) // the agent rests no more
 	signal(e.progress.rouse)
 	if closing {
-		e.hangUp(shared)
+		e.hangUp()
 	} else {
 		disconnect(e.conn)
 	}
@@ -220,19 +233,16 @@ func (e *Endpoint) end(cause error) {
 	}
 	e.progress.reading.Lock()
 	e.input.err = cause
-	e.input.dropBulk()
 	e.progress.reading.Unlock()
 
 	e.mu.Lock()
 	e.output.abandon(e.err)
 	e.abandonAccesses()
 	e.abandonMessages()
-	exposures := e.exposures
-	e.exposures = nil
+	exposures := slices.Collect(maps.Values(e.exposures))
 	e.mu.Unlock()
-	for _, x := range exposures {
-		x.end()
-	}
+	endAll(exposures)
+	e.table.free()
 	if e.files != nil {
 		e.files.Close()
 	}

@@ -3,6 +3,9 @@ package rma
 import (
 	"sync"
 	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
 )
 
 // Pause keeps an endpoint from acting on anything, as if its process were stopped.
@@ -11,6 +14,25 @@ func Pause(t *testing.T, e *Endpoint) (resume func()) {
 	resume = sync.OnceFunc(e.mu.Unlock)
 	t.Cleanup(resume)
 	return resume
+}
+
+// StopInAccess begins an access through e's mapping, as a process that is then stopped.
+// The function that it returns goes on with the mapped bytes, and reports whether the
+// access counts.
+func StopInAccess(t *testing.T, e *Endpoint, at Addr, n int) (goOn func(access func([]byte)) bool) {
+	e.mapping.RLock()
+	release := sync.OnceFunc(e.mapping.RUnlock)
+	t.Cleanup(release)
+	w, err := e.find(&at, Read, n)
+	require.NoError(t, err)
+	require.NotNil(t, w.memory)
+	line := w.table.enter(w.slot, at.Offset, n)
+	require.NotNil(t, line)
+	return func(access func([]byte)) bool {
+		defer release()
+		access(w.memory[at.Offset:][:n])
+		return line.leave()
+	}
 }
 
 // AllowMappings sets what the process may map until the test ends, by when all must
@@ -34,9 +56,12 @@ func AllowMappings(t *testing.T, count, bytes int) {
 // LackAtomics makes an endpoint's card one without atomics.
 func LackAtomics(e *Endpoint) { e.device.atomics = false }
 
-// EndlessPatience has Close wait for its peer for ever, until the test ends.
+// EndlessPatience has Close and Revoke wait for its peer for ever, until the test ends.
 func EndlessPatience(t *testing.T) {
-	old := closePatience
-	closePatience = 1<<63 - 1
-	t.Cleanup(func() { closePatience = old })
+	silent, busy := silentPatience, busyPatience
+	silentPatience, busyPatience = 1000*time.Hour, 1000*time.Hour
+	t.Cleanup(func() { silentPatience, busyPatience = silent, busy })
 }
+
+// Fenced reports whether a peer had to be fenced off a region.
+func Fenced(r *Region) bool { return r.generation() != 0 }

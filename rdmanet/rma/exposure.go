@@ -4,8 +4,11 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/go-rdma/rdma/internal/fabric/rc"
+	"github.com/go-rdma/rdma/internal/fabric/shm"
 )
 
 // exposure is a region as its owner has exposed it to one peer.
@@ -14,24 +17,30 @@ type exposure struct {
 	region    *Region
 	key       Key
 	rights    Rights
-	pinned    *rc.Keys // if the peer's card can reach it
+	pinned    *rc.Keys // if the peer's card was given it
 	shared    bool     // the peer has been passed its memory
+	slot      slot     // in the access table, if it is shared
 	offloaded bool     // under the region's lock
 
-	// Each is closed by an acknowledgement of the peer.
 	// Under the endpoint's lock.
-	known, dropped chan struct{}
+	known, dropped, offCard answer
+	mapped                  bool // as the peer has said
 
-	ending sync.Once
-	ended  chan struct{}
+	// revoked shuts the agent out. It is set under the endpoint's lock.
+	revoked atomic.Bool
+
+	leftMapping       atomic.Pointer[time.Time] // when the peer was told to begin no more accesses there
+	unpinning, ending sync.Once
+	ended             chan struct{}
 }
 
 // Expose lets the peer use a region with the given rights, and returns the key
 // for it. The key works once Expose has returned, however it reaches the peer. A
 // region can be exposed any number of times, to any number of peers.
 //
-// Where the region cannot be pinned or shared, the peer's operations still work,
-// through this process. [Endpoint.Direct] tells the peer which it is.
+// Where the region cannot be pinned or shared, or the peer is another user on this
+// host and the rights lack [MapAnyUser], the peer's operations still work, through
+// this process. [Endpoint.Direct] tells the peer which it is.
 func (e *Endpoint) Expose(ctx context.Context, region *Region, rights Rights) (Key, error) {
 	if rights&accessRights == 0 || rights&^knownRights != 0 {
 		return Key{}, fmt.Errorf("%w to use the region: expose it with Read, Write or Modify, not with %v", ErrNoRight, rights)
@@ -39,14 +48,13 @@ func (e *Endpoint) Expose(ctx context.Context, region *Region, rights Rights) (K
 	if err := e.beginAnnouncing(ctx); err != nil {
 		return Key{}, err
 	}
-	known := make(chan struct{})
-	x := &exposure{endpoint: e, region: region, rights: rights, known: known, ended: make(chan struct{})}
+	x := e.newExposure(region, rights)
 	if err := x.publish(); err != nil {
 		e.endAnnouncing()
 		return Key{}, err
 	}
 	select {
-	case <-known:
+	case <-x.known.came:
 		return x.key, nil
 	case <-x.ended:
 		return Key{}, e.errOr(ErrClosed)
@@ -54,6 +62,12 @@ func (e *Endpoint) Expose(ctx context.Context, region *Region, rights Rights) (K
 		_ = e.Revoke(ctx, x.key)
 		return Key{}, ctx.Err()
 	}
+}
+
+func (e *Endpoint) newExposure(region *Region, rights Rights) *exposure {
+	x := &exposure{endpoint: e, region: region, rights: rights, ended: make(chan struct{})}
+	x.known.expect()
+	return x
 }
 
 // beginAnnouncing waits until a peer on shared memory can hold one more descriptor.
@@ -98,12 +112,14 @@ func (x *exposure) publish() error {
 	if closed {
 		return ErrClosed
 	}
+	r.fencing.RLock()
 	if e.device != nil && x.rights&Guarded == 0 {
 		x.pinned = e.device.expose(r, x.rights)
 	}
 	e.mu.Lock()
 	err := x.enter()
 	e.mu.Unlock()
+	r.fencing.RUnlock()
 	if err != nil {
 		x.end()
 	}
@@ -135,14 +151,27 @@ func (x *exposure) enter() error {
 	}
 	if x.pinned != nil {
 		h.b, h.c = uint64(x.pinned.Addr), byCard|uint64(x.pinned.Remote)
-	} else if e.files != nil && x.rights&Guarded == 0 {
-		if file, err := e.files.Send(r.memory, x.rights.writes()); err == nil {
-			h.b, h.c, x.shared = uint64(file), byMemory, true
-			e.shared++
-		}
+	} else if file, ok := x.share(); ok {
+		h.b, h.c = uint64(file), byMemory|uint64(x.slot)
 	}
 	e.output.send(frame{header: h})
 	return nil
+}
+
+// share passes the region's file to a peer on shared memory that may have it.
+func (x *exposure) share() (file shm.FileID, ok bool) {
+	e, r := x.endpoint, x.region
+	trusted := e.files != nil && x.rights&Guarded == 0 && (x.rights&MapAnyUser != 0 || e.files.SameUser())
+	// After a fence the file no longer holds all of the region.
+	if !trusted || r.generation() != 0 || e.shareTable() != nil {
+		return 0, false
+	}
+	if x.slot, ok = e.table.open(x.key.id); !ok {
+		return 0, false
+	}
+	file, err := e.files.Send(r.memory, x.rights.writes())
+	x.shared = err == nil
+	return file, x.shared
 }
 
 func (r Rights) writes() bool { return r&(Write|Modify) != 0 }
@@ -188,77 +217,4 @@ func (e *Endpoint) endOffloads() {
 		x.endOffload()
 		x.region.mu.Unlock()
 	}
-}
-
-// Revoke ends a key that Expose returned. The peer's operations that are in flight
-// finish first, and later ones fail with [ErrRevoked].
-//
-// If ctx ends before the peer has answered, the key is ended all the same, and
-// Revoke returns ctx's error. A peer on shared memory can then still reach the
-// region, until it runs again or its endpoint ends. On RDMA, an access that is
-// still in flight fails the RDMA path, and the endpoint goes on over TCP.
-func (e *Endpoint) Revoke(ctx context.Context, key Key) error {
-	if key.owner != e.self {
-		return fmt.Errorf("%w: only the endpoint that made a key revokes it", ErrForeignKey)
-	}
-	e.mu.Lock()
-	x := e.exposures[key.id]
-	if x == nil {
-		e.mu.Unlock()
-		return nil
-	}
-	if x.dropped == nil {
-		x.dropped = make(chan struct{})
-		e.output.send(frame{header: header{kind: frameRevoke, id: uint64(key.id)}})
-	}
-	dropped := x.dropped
-	e.mu.Unlock()
-
-	var err error
-	select {
-	case <-dropped:
-	case <-x.ended:
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	e.mu.Lock()
-	delete(e.exposures, key.id)
-	e.mu.Unlock()
-	x.end()
-	return err
-}
-
-func (e *Endpoint) onAcknowledge(h *header) {
-	if frameKind(h.detail) == frameExpose {
-		e.endAnnouncing()
-	}
-	x := e.exposures[exposureID(h.id)]
-	switch {
-	case x == nil: // its revocation did not wait
-	case frameKind(h.detail) == frameExpose && x.known != nil:
-		close(x.known)
-		x.known = nil
-	case frameKind(h.detail) == frameRevoke && x.dropped != nil:
-		delete(e.exposures, x.key.id)
-		close(x.dropped)
-		if x.shared {
-			e.shared--
-		}
-	}
-}
-
-// end frees what the exposure holds, once its endpoint has forgotten it.
-func (x *exposure) end() {
-	x.ending.Do(func() {
-		if x.pinned != nil {
-			x.endpoint.device.link.Deregister(*x.pinned)
-		}
-		r := x.region
-		r.mu.Lock()
-		x.endOffload()
-		delete(r.exposures, x)
-		r.mu.Unlock()
-		r.release()
-		close(x.ended)
-	})
 }

@@ -2,6 +2,7 @@ package rma
 
 import (
 	"context"
+	"io"
 	"net"
 	"runtime"
 	"time"
@@ -14,70 +15,102 @@ import (
 // read. After that the kernel goes on alone.
 const maxLinger = time.Minute
 
-// hangUp ends the connection so that what has been written arrives, and so that
-// the peer has left the regions that are shared with it.
+// hangUp ends the connection so that what has been written arrives.
 //
 // A closed socket answers input with a reset, which destroys its unsent output. So
 // this side says goodbye, and the agent skips input until the peer has closed too.
 // The goodbye is a frame because not every connection can be half closed, and
 // because a caller that polls the rings sees only frames.
-func (e *Endpoint) hangUp(shared bool) {
+func (e *Endpoint) hangUp() {
 	inner := underTLS(e.conn)
-	if rings := tap.Of(inner); rings != nil && rings.OnRings() && !shared {
+	rings := tap.Of(inner)
+	if rings != nil && rings.OnRings() {
 		disconnect(e.conn) // rings deliver by themselves
 		return
 	}
 	said := make(chan struct{})
+	var unsaid []byte
 	go func() {
 		defer close(said)
+		e.output.writer.Wait()
 		var head [headerSize]byte
 		(&header{kind: frameGoodbye}).encode(&head)
-		e.output.writer.Wait()
-		_, _ = e.conn.Write(head[:])
+		unsaid = append(e.output.unwritten, head[:]...)
+		n, _ := e.conn.Write(unsaid)
+		unsaid = unsaid[n:]
 	}()
 	socket, _ := inner.(*net.TCPConn)
 	if runtime.GOOS != "linux" {
 		socket = nil // it cannot tell what is unacknowledged
 	}
-	if e.awaitPeer(socket, said) || socket == nil {
+	switch {
+	case e.awaitPeer(socket, said) || rings != nil || !e.interrupt(said):
 		disconnect(e.conn)
-	} else {
-		_ = socket.SetDeadline(sock.LongAgo) // frees the agent and the writer
+		<-said
+	case socket != nil:
 		go linger(e.conn, socket)
+	default:
+		go lingerBlindly(e.conn, unsaid)
 	}
-	<-said
 }
 
 // awaitPeer reports whether the peer has closed, or its kernel has all that was
-// written to the socket, which may be nil. It waits while the kernel takes more.
+// written to the socket, which may be nil. It waits while the kernel takes more, and
+// longer for the network than for a peer that does not read.
 func (e *Endpoint) awaitPeer(socket *net.TCPConn, said <-chan struct{}) bool {
-	patience := time.NewTimer(closePatience)
-	defer patience.Stop()
-	var look <-chan time.Time
-	if socket != nil {
-		ticker := time.NewTicker(time.Millisecond)
-		defer ticker.Stop()
-		look = ticker.C
-	}
-	for last := -1; ; {
+	look := time.NewTicker(time.Millisecond)
+	defer look.Stop()
+	for last, since := -1, time.Now(); ; {
 		select {
 		case <-e.silent:
 			return true
-		case <-patience.C:
-			return false
 		case <-said:
 			said = nil
-		case <-look:
+		case <-look.C:
+		}
+		patience := silentPatience
+		if socket != nil {
 			unacked := sock.HealthOf(socket).Unacked
 			if unacked == 0 && said == nil {
 				return true
 			}
 			if unacked != last {
-				last = unacked
-				patience.Reset(closePatience)
+				last, since = unacked, time.Now()
+			}
+			if sock.InFlight(socket) {
+				patience = busyPatience
 			}
 		}
+		if time.Since(since) >= patience {
+			return false
+		}
 	}
+}
+
+// interrupt frees the agent and the writers by a deadline, and reports whether the
+// connection has obeyed it.
+func (e *Endpoint) interrupt(said <-chan struct{}) bool {
+	if e.conn.SetDeadline(sock.LongAgo) != nil {
+		return false
+	}
+	limit := time.After(busyPatience)
+	for _, freed := range [...]<-chan struct{}{said, e.silent} {
+		select {
+		case <-freed:
+		case <-limit:
+			return false
+		}
+	}
+	return true
+}
+
+// lingerBlindly is linger for a connection that cannot tell what has arrived. It
+// writes the rest of the stream, and closes c when the peer has.
+func lingerBlindly(c net.Conn, rest []byte) {
+	_ = c.SetDeadline(time.Now().Add(maxLinger))
+	go func() { _, _ = c.Write(rest) }()
+	_, _ = io.Copy(io.Discard, c)
+	disconnect(c)
 }
 
 // linger closes c once the output of the socket under it is safe.

@@ -157,8 +157,10 @@ func overTLS(t *testing.T, client, server net.Conn) (net.Conn, net.Conn) {
 	return tls.Client(client, config), tls.Server(server, config)
 }
 
+// opaque hides what kind of connection it is.
+type opaque struct{ net.Conn }
+
 func TestCloseOnOtherConnections(t *testing.T) {
-	type opaque struct{ net.Conn }
 	tcp := func(t *testing.T) (net.Conn, net.Conn) { return testnet.TCP().Pair(t) }
 	for name, connect := range map[string]func(*testing.T) (a, b *rma.Endpoint){
 		"pipe": func(t *testing.T) (a, b *rma.Endpoint) {
@@ -202,10 +204,16 @@ func TestCloseOnOtherConnections(t *testing.T) {
 }
 
 func TestCloseDeliversToAStoppedPeer(t *testing.T) {
-	for _, n := range []testnet.Network{testnet.TCP(), testnet.SharedMemory(t)} {
+	wrapped := testnet.TCP()
+	wrapped.Name = "wrapper"
+	for _, n := range []testnet.Network{testnet.TCP(), wrapped, testnet.SharedMemory(t)} {
 		t.Run(n.Name, func(t *testing.T) {
 			leak.Check(t)
-			a, b := pair(t, n, nil)
+			var client, server net.Conn
+			if client, server = n.Pair(t); n.Name == wrapped.Name {
+				client = opaque{client}
+			}
+			a, b := endpoints(t, client, server, nil)
 			expose(t, a, allocate(t, 8), rma.Write)
 			resume := rma.Pause(t, b)
 			sends, done := make([]rma.Request, tailCount), 0
@@ -222,6 +230,7 @@ func TestCloseDeliversToAStoppedPeer(t *testing.T) {
 			resume()
 			_ = b.Send(2, nil, nil)
 			receiveTail(t, b, done)
+			await(t, b.Done())
 		})
 	}
 }

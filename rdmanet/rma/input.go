@@ -3,6 +3,7 @@ package rma
 import (
 	"cmp"
 	"io"
+	"sync"
 )
 
 // input parses what the peer sends. Whoever holds progress.reading owns it, and
@@ -14,11 +15,14 @@ type input struct {
 	err        error
 
 	// A bulk frame's payload goes straight to where it belongs.
-	bulk    header
-	missing int
-	target  []byte  // nil drops it
-	region  *Region // held while it is the target
-	refusal error   // of a put
+	bulk     header
+	missing  int
+	target   []byte    // nil drops it
+	exposure *exposure // in which the target of a put lies
+	refusal  error     // of a put
+
+	// placing is held while the connection is read into an exposure.
+	placing sync.Mutex
 }
 
 // readOnce calls read once, and handles all that is complete then.
@@ -27,22 +31,51 @@ func (in *input) readOnce(read func([]byte) (int, error)) (n int, err error) {
 		return 0, in.err
 	}
 	if in.start == in.end && len(in.target) >= MaxActiveMessage/4 {
-		n, in.err = read(in.target)
-		in.target, in.missing = in.target[n:], in.missing-n
-	} else {
-		if in.start > 0 {
-			in.start, in.end = 0, copy(in.buf[:], in.buf[in.start:in.end])
+		if in.exposure == nil {
+			n, in.err = read(in.target)
+			in.advance(n)
+			return n, in.handle(n)
 		}
-		n, in.err = read(in.buf[in.end:])
-		in.end += n
+		if n = in.place(); n > 0 {
+			in.advance(n)
+			return n, in.handle(n)
+		}
 	}
-	if n > 0 {
-		e := in.endpoint
+	if in.start > 0 {
+		in.start, in.end = 0, copy(in.buf[:], in.buf[in.start:in.end])
+	}
+	n, in.err = read(in.buf[in.end:])
+	in.end += n
+	return n, in.handle(n)
+}
+
+// place reads what has arrived of a put straight into its region, without waiting.
+func (in *input) place() int {
+	in.placing.Lock()
+	defer in.placing.Unlock()
+	if in.endpoint.readArrived == nil || in.exposure.revoked.Load() {
+		return 0
+	}
+	return in.endpoint.readArrived(in.target)
+}
+
+// awaitPlacing returns when no exposure that has been revoked is being read into.
+func (in *input) awaitPlacing() {
+	in.placing.Lock()
+	defer in.placing.Unlock()
+}
+
+func (in *input) advance(n int) { in.target, in.missing = in.target[n:], in.missing-n }
+
+// handle acts on the n bytes that have been read.
+func (in *input) handle(n int) error {
+	if e := in.endpoint; n > 0 {
 		e.mu.Lock()
+		e.peerIsActive()
 		in.err = cmp.Or(in.parse(), in.err)
 		e.mu.Unlock()
 	}
-	return n, in.err
+	return in.err
 }
 
 func (in *input) parse() error {
@@ -50,6 +83,9 @@ func (in *input) parse() error {
 	for {
 		if in.bulk.kind != 0 {
 			n := min(in.missing, in.end-in.start)
+			if n > 0 && in.exposure != nil && in.exposure.revoked.Load() {
+				in.exposure, in.target, in.refusal = nil, nil, ErrRevoked
+			}
 			in.target = in.target[copy(in.target, in.buf[in.start:][:n]):]
 			in.start, in.missing = in.start+n, in.missing-n
 			if in.missing > 0 {
@@ -93,7 +129,7 @@ func (in *input) beginBulk(h header) (err error) {
 	e := in.endpoint
 	switch h.kind {
 	case framePut:
-		in.region, in.target, in.refusal = e.reach(&h, Write, int(h.length))
+		in.exposure, in.target, in.refusal = e.reach(&h, Write, int(h.length))
 	case frameReply:
 		in.target, err = e.replyTarget(&h)
 	default:
@@ -113,14 +149,7 @@ func (in *input) endBulk() {
 	default:
 		e.onData(h)
 	}
-	in.dropBulk()
-}
-
-func (in *input) dropBulk() {
-	if in.region != nil {
-		in.region.release()
-	}
-	in.bulk.kind, in.target, in.region = 0, nil, nil
+	in.bulk.kind, in.target, in.exposure = 0, nil, nil
 }
 
 // handle acts on a frame whose payload is valid during the call only.
@@ -130,6 +159,12 @@ func (e *Endpoint) handle(h *header, payload []byte) error {
 		return e.onExpose(h)
 	case frameRevoke:
 		return e.onRevoke(h)
+	case frameOffCard:
+		return e.onOffCard(h)
+	case frameTable:
+		return e.onTable(h)
+	case frameWorking: // its arrival is all that it says
+		return nil
 	case frameAcknowledge:
 		e.onAcknowledge(h)
 		return nil

@@ -23,19 +23,24 @@ const (
 	// has no effect once a processor has had the region's atomics.
 	OffloadAtomics
 
-	// Guarded has the owner's processor check and make every access. It is
-	// slower, and enforces rights and revocation against a peer on shared
-	// memory that does not use this package.
+	// Guarded has the owner's processor check and make every access, on every
+	// transport. It is slower. A peer on shared memory that runs as another
+	// user is served in this way without it.
 	Guarded
 
+	// MapAnyUser lets a peer on shared memory map the region although it runs
+	// as another user. That is faster, and trusts the peer: code other than
+	// this package can keep a mapping, and use it beyond its rights.
+	MapAnyUser
+
 	accessRights = Read | Write | Modify
-	knownRights  = accessRights | OffloadAtomics | Guarded
+	knownRights  = accessRights | OffloadAtomics | Guarded | MapAnyUser
 )
 
 // String gives the names of the rights, joined by |.
 func (r Rights) String() string {
 	var names []string
-	for i, name := range []string{"Read", "Write", "Modify", "OffloadAtomics", "Guarded"} {
+	for i, name := range []string{"Read", "Write", "Modify", "OffloadAtomics", "Guarded", "MapAnyUser"} {
 		if r&(1<<i) != 0 {
 			names = append(names, name)
 		}

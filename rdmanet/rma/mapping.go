@@ -40,15 +40,23 @@ func (a *allowance) give(size int) {
 	a.count, a.bytes = a.count+1, a.bytes+size
 }
 
-// mapFile maps the window if it can. Otherwise the peer's agent stands in.
-func (w *window) mapFile(files *shm.Files, id shm.FileID) {
+func (e *Endpoint) onTable(h *header) error {
+	if e.files == nil || e.peerTable != nil {
+		return violation("it sent an access table twice, or without shared memory")
+	}
+	e.peerTable, _ = e.files.Map(shm.FileID(h.b), tableSize, true) // without it, nothing is mapped
+	return nil
+}
+
+// mapWindow maps a window if it can. Otherwise the peer's agent stands in.
+func (e *Endpoint) mapWindow(w *window, id shm.FileID, s slot) {
 	size := padded(int(w.size))
-	if w.size > maxMappedBytes || !mappings.take(size) {
-		files.Decline(id)
+	if e.peerTable == nil || s >= tableSlots || w.size > maxMappedBytes || !mappings.take(size) {
+		e.files.Decline(id)
 		return
 	}
-	if memory, err := files.Map(id, size, w.rights.writes()); err == nil {
-		w.memory = memory
+	if memory, err := e.files.Map(id, size, w.rights.writes()); err == nil {
+		w.memory, w.table, w.slot = memory, tableIn(e.peerTable), s
 	} else {
 		mappings.give(size)
 	}

@@ -1,19 +1,22 @@
 package rma
 
 import (
+	"bytes"
 	"net"
 	"sync"
 	"sync/atomic"
 
+	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
 // frame is something to send.
 type frame struct {
 	header
-	payload []byte
-	request *Request // done once the frame has been written
-	region  *Region  // held until then
+	payload  []byte
+	request  *Request  // done once the frame has been written
+	region   *Region   // held until then
+	exposure *exposure // in which the payload of a reply lies
 }
 
 // answers reports whether the peer caused the frame, and so could cause any number.
@@ -40,6 +43,8 @@ type output struct {
 	small   []byte
 	parts   [2][]byte
 	buffers net.Buffers
+	// unwritten is what completes the last frame, after a write that closing has interrupted.
+	unwritten []byte
 }
 
 const (
@@ -89,12 +94,14 @@ func (o *output) drain() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for o.queued.len() > 0 && e.err == nil {
-		for len(o.batch) < maxBatch && o.queued.len() > 0 {
-			o.batch = append(o.batch, o.queued.pop())
-		}
+		copies := o.takeBatch()
 		e.mu.Unlock()
 		err := o.write()
 		e.mu.Lock()
+		if copies != nil {
+			replyCopies.Put(copies)
+			e.peerIsActive() // it reads
+		}
 		if err != nil {
 			err = lost(err) // the reader ends the endpoint, once it has read what is left
 			if e.err != nil {
@@ -113,6 +120,30 @@ func (o *output) drain() {
 	o.writing = false
 }
 
+var replyCopies = sync.Pool{New: func() any { return new([maxPiece]byte) }}
+
+// takeBatch moves frames from the queue to the batch. A write can block for any
+// time, so it gets a copy of exposed bytes, in the buffer that is returned.
+func (o *output) takeBatch() (copies *[maxPiece]byte) {
+	for used := 0; len(o.batch) < maxBatch && o.queued.len() > 0; {
+		switch f := &o.queued.all()[0]; {
+		case f.exposure == nil:
+		case f.exposure.revoked.Load():
+			f.detail, f.payload, f.length = statusOf(ErrRevoked), nil, 0
+		case used+len(f.payload) > maxPiece:
+			return copies
+		default:
+			if copies == nil {
+				copies, _ = replyCopies.Get().(*[maxPiece]byte)
+			}
+			f.payload = copies[used:][:fabric.Copy(copies[used:], f.payload)]
+			used += len(f.payload)
+		}
+		o.batch = append(o.batch, o.queued.pop())
+	}
+	return copies
+}
+
 func (o *output) write() error {
 	var head [headerSize]byte
 	o.small = o.small[:0]
@@ -128,6 +159,9 @@ func (o *output) write() error {
 			o.parts = [2][]byte{o.small, large}
 			o.buffers, o.small = o.parts[:min(2, 1+len(large))], o.small[:0]
 			if _, err := rdmanet.WriteBuffers(o.endpoint.conn, &o.buffers); err != nil {
+				if o.stopping.Load() {
+					o.unwritten = bytes.Join(o.buffers, nil)
+				}
 				return err
 			}
 			if i < len(o.batch)-1 && o.stopping.Load() {

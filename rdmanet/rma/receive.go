@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-
-	"github.com/go-rdma/rdma/internal/fabric"
 )
 
 // Mask has the bits of a tag that a receive looks at.
@@ -124,9 +122,11 @@ func (e *Endpoint) match(r *Request, a arrival, small []byte) {
 	case len(r.data) == 0:
 		e.fetched(r, nil)
 	case err == nil && w.memory != nil:
-		fabric.Copy(r.data, w.memory[a.place.Offset:])
-		e.fetched(r, nil)
-	case err == nil && w.remote != nil:
+		if _, result := w.accessMapped(frameGet, a.place.Offset, r.data, &noWord); result == finished {
+			r.started = len(r.data)
+		}
+		e.askFor(r)
+	case err == nil && e.byCard(w):
 		get := e.begin(nil, r.data)
 		get.access, get.offset, get.receive, get.local = frameGet, a.place.Offset, r, e.device.pin(w, r.data)
 		e.start(get, w)

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"github.com/go-rdma/rdma/internal/fabric/shm"
@@ -21,7 +20,13 @@ import (
 type Region struct {
 	memory *shm.Memory
 	size   int
-	users  atomic.Int64 // the program, and each access that a peer has asked for
+	users  atomic.Int64 // the program, each exposure, and each put from it that is being written
+
+	// fencing is held while pages are fenced, and for reading while an exposure is
+	// made. It comes before the locks of endpoints and of the region.
+	fencing sync.RWMutex
+	fences  atomic.Uint32 // the generation
+	closing sync.Once
 
 	mu        sync.Mutex
 	closed    bool
@@ -56,33 +61,30 @@ func padded(size int) int { return (size + wordSize - 1) &^ (wordSize - 1) }
 // Bytes returns the region's memory. Using it after Close crashes the program.
 func (r *Region) Bytes() []byte { return r.memory.Bytes[:r.size:r.size] }
 
-// closePatience is how long closing a region or an endpoint waits for a silent peer.
-var closePatience = time.Second
-
-// Close revokes the region's keys, waiting a second at most for the peers, and
-// frees it. No request may still have a buffer in it. A second Close does nothing.
+// Close revokes the region's keys, all at once and within about a second, and frees
+// it. No request may still have a buffer in it. A second Close does nothing.
 func (r *Region) Close() error {
+	r.closing.Do(r.close)
+	return nil
+}
+
+func (r *Region) close() {
 	r.mu.Lock()
-	wasClosed := r.closed
 	r.closed = true
 	exposures, devices := slices.Collect(maps.Keys(r.exposures)), slices.Collect(maps.Keys(r.pinnedBy))
 	r.mu.Unlock()
-	if wasClosed {
-		return nil
-	}
 	regions.remove(r)
-	ctx, cancel := context.WithTimeout(context.Background(), closePatience)
+	ctx, cancel := context.WithTimeout(context.Background(), busyPatience)
 	defer cancel()
 	var revocations sync.WaitGroup
 	for _, x := range exposures {
-		revocations.Go(func() { _ = x.endpoint.Revoke(ctx, x.key) })
+		revocations.Go(func() { _ = x.revoke(ctx) })
 	}
 	revocations.Wait()
 	for _, d := range devices {
 		d.unpin(r)
 	}
 	r.release()
-	return nil
 }
 
 // hold keeps the memory mapped until release. The caller knows that it is now.

@@ -5,8 +5,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-
-	"github.com/go-rdma/rdma/internal/fabric/rc"
 )
 
 // Request follows one operation at a time. The zero value is ready, and one that
@@ -46,7 +44,8 @@ type operation struct {
 	access  frameKind
 	window  *window
 	offset  int64
-	local   *rc.Keys // if the card can reach data
+	onCard  bool          // it began there
+	local   *registration // if the card can reach data
 	word    wordOp
 	old     uint64
 	receive *Request // whose message this access fetches

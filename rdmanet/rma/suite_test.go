@@ -14,7 +14,9 @@ import (
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
-func TestMain(m *testing.M) { lab.Main(m, map[string]lab.Role{"add": addRole, "own": ownRole}) }
+func TestMain(m *testing.M) {
+	lab.Main(m, map[string]lab.Role{"add": addRole, "own": ownRole, "access": accessRole})
+}
 
 // suite must pass on every transport.
 var suite = map[string]func(*testing.T, testnet.Network){
@@ -22,6 +24,8 @@ var suite = map[string]func(*testing.T, testnet.Network){
 	"ManyGoroutinesBothWays":         testManyGoroutinesBothWays,
 	"BadAccessTouchesNothing":        testBadAccessTouchesNothing,
 	"RevokeWaitsAndEndsTheKey":       testRevokeWaitsAndEndsTheKey,
+	"RevokeNeedsNoAnswer":            testRevokeNeedsNoAnswer,
+	"EveryoneWhoTakesBackWaits":      testEveryoneWhoTakesBackWaits,
 	"ClosingARegionUnderFire":        testClosingARegionUnderFire,
 	"OwnerTakesNoPart":               testOwnerTakesNoPart,
 	"PollingAndCallbacks":            testPollingAndCallbacks,

@@ -3,6 +3,7 @@ package rma
 import (
 	"math"
 
+	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/fabric/rc"
 	"github.com/go-rdma/rdma/internal/fabric/shm"
 )
@@ -12,12 +13,18 @@ type window struct {
 	id     exposureID
 	size   int64
 	rights Rights
-	memory []byte   // if it is mapped here
-	remote *rc.Keys // if the card can reach it
+	remote *rc.Keys // if the card was given it
+
+	// If it is mapped here.
+	memory []byte
+	table  *accessTable
+	slot   slot
 
 	// Under the endpoint's lock.
 	inUse   int // operations
+	onCard  int // of those
 	revoked bool
+	offCard bool // the owner has asked for its agent to be used
 }
 
 // recentWindows is how many are found without hashing.
@@ -33,7 +40,7 @@ func (e *Endpoint) onExpose(h *header) error {
 	case way == byCard && e.device != nil:
 		w.remote = &rc.Keys{Addr: rc.RemoteAddr(h.b), Remote: rc.RemoteKey(h.c)}
 	case way == byMemory && e.files != nil:
-		w.mapFile(e.files, shm.FileID(h.b))
+		e.mapWindow(w, shm.FileID(h.b), slot(h.c))
 	}
 	e.mapping.Lock()
 	e.windows[w.id], e.recent[w.id%recentWindows] = w, w
@@ -43,7 +50,11 @@ func (e *Endpoint) onExpose(h *header) error {
 }
 
 func (e *Endpoint) acknowledge(kind frameKind, w *window) {
-	e.output.send(frame{header: header{kind: frameAcknowledge, detail: uint8(kind), id: uint64(w.id)}})
+	h := header{kind: frameAcknowledge, detail: uint8(kind), id: uint64(w.id)}
+	if w.memory != nil {
+		h.a = 1
+	}
+	e.output.send(frame{header: h})
 }
 
 func (e *Endpoint) onRevoke(h *header) error {
@@ -62,6 +73,27 @@ func (e *Endpoint) onRevoke(h *header) error {
 	return nil
 }
 
+func (e *Endpoint) onOffCard(h *header) error {
+	w := e.windows[exposureID(h.id)]
+	if w == nil || w.offCard {
+		return violation("it took a key off the card that was not there")
+	}
+	w.offCard = true
+	w.onCard++
+	e.leaveCard(w)
+	return nil
+}
+
+// leaveCard ends the use of a window by one operation that began on the card.
+func (e *Endpoint) leaveCard(w *window) {
+	if w.onCard--; w.onCard == 0 && w.offCard && e.err == nil {
+		e.acknowledge(frameOffCard, w)
+	}
+}
+
+// byCard reports whether the card takes new accesses to w.
+func (e *Endpoint) byCard(w *window) bool { return w.remote != nil && !w.offCard && !e.device.stopped }
+
 // leave ends one operation's use of a window.
 func (e *Endpoint) leave(w *window) {
 	if w.inUse--; w.inUse == 0 && w.revoked && e.err == nil {
@@ -76,6 +108,10 @@ func (e *Endpoint) closeWindows() {
 		w.unmap()
 	}
 	e.windows, e.recent = nil, [recentWindows]*window{}
+	if e.peerTable != nil {
+		fabric.UnmapPages(e.peerTable)
+		e.peerTable = nil
+	}
 }
 
 // find returns the window for an access. The caller holds either lock.
@@ -97,11 +133,13 @@ func (e *Endpoint) find(at *Addr, needs Rights, n int) (*window, error) {
 }
 
 // Direct reports whether a Put or a Get with the key goes without the peer's
-// processor now. It does not on TCP, with [Guarded], or if the region could not be
-// pinned or shared, as when this process has mapped all that it may.
+// processor now. It does not on TCP, with [Guarded], on shared memory between two
+// users without [MapAnyUser], or if the region could not be pinned or shared, as when
+// this process has mapped all that it may. It stops doing so if the owner has to take
+// the region back from another peer that is stopped in the middle of an access.
 func (e *Endpoint) Direct(key Key) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	w, err := e.find(&Addr{Key: key}, accessRights, 0)
-	return err == nil && (w.memory != nil || w.remote != nil && !e.device.stopped)
+	return err == nil && (w.memory != nil && w.table.state(w.slot) == keyOpen || e.byCard(w))
 }

@@ -12,7 +12,7 @@ import (
 //	"RDMA-RMA" (8 bytes), version (1), zeros (7), endpoint id (8), a bit for each handler (32)
 const (
 	helloMagic   = "RDMA-RMA"
-	helloVersion = 1
+	helloVersion = 2
 	helloSize    = 56
 )
 
@@ -31,7 +31,7 @@ func decodeHello(b *[helloSize]byte) (hello, error) {
 		return hello{}, errors.New("the peer is not an rma endpoint")
 	}
 	if b[8] != helloVersion {
-		return hello{}, fmt.Errorf("the peer speaks version %d, this side version %d; upgrade the older one", b[8], helloVersion)
+		return hello{}, fmt.Errorf("the peer speaks version %d, this side version %d; run the same release of rdmanet at both ends", b[8], helloVersion)
 	}
 	return hello{id: endpointID(binary.BigEndian.Uint64(b[16:])), handlers: [32]byte(b[24:])}, nil
 }
@@ -49,12 +49,20 @@ type frameKind uint8
 
 const (
 	// detail: rights. a: size. With the peer's card, b: address, c: 1<<32 | remote
-	// key. With shared memory, b: file, c: 2<<32. Answered by acknowledge.
+	// key. With shared memory, b: file, c: 2<<32 | its slot in the access table.
+	// Answered by acknowledge.
 	frameExpose frameKind = iota + 1
 	// Answered by acknowledge, once the exposure is no longer in use.
 	frameRevoke
-	// id: exposure. detail: the kind that is answered.
+	// The exposure is to be used through the agent from now on. Answered by
+	// acknowledge, once the card no longer uses it.
+	frameOffCard
+	// id: exposure. detail: the kind that is answered. For an expose, a: 1 if it is mapped.
 	frameAcknowledge
+	// The card is still finishing accesses for which an acknowledge has to wait.
+	frameWorking
+	// b: the file of the sender's access table. It comes before the first shared exposure.
+	frameTable
 
 	// id: exposure. a: offset. Each is answered by a reply, in order.
 	framePut    // payload: the data
@@ -77,8 +85,7 @@ const (
 	frameActive
 	// detail: lane. a: bytes of it that are free again.
 	frameCredit
-	// The last frame. Its sender has unmapped the receiver's regions, and the
-	// receiver does likewise before it closes the connection.
+	// The last frame. The receiver closes the connection.
 	frameGoodbye
 )
 

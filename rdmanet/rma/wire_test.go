@@ -2,6 +2,7 @@ package rma
 
 import (
 	"bytes"
+	"fmt"
 	"io"
 	"net"
 	"slices"
@@ -31,7 +32,7 @@ func meet(t *testing.T, frames []byte) error {
 	region, err := Allocate(64)
 	require.NoError(t, err)
 	defer region.Close()
-	x := &exposure{endpoint: e, region: region, rights: Read, known: make(chan struct{}), ended: make(chan struct{})}
+	x := e.newExposure(region, Read)
 	require.NoError(t, x.publish())
 	_, _ = far.Write(frameOf(header{kind: frameCredit}, "")) // returns once the exposure has been seen
 
@@ -55,6 +56,8 @@ var breaches = map[string][]byte{
 	"answers nothing":         bytes.Repeat(frameOf(header{kind: frameReply}, "1234"), 2),
 	"twice":                   frameOf(header{kind: frameExpose, id: 1, a: 8}, ""),
 	"has not made":            frameOf(header{kind: frameRevoke, id: 2}, ""),
+	"off the card":            frameOf(header{kind: frameOffCard, id: 2}, ""),
+	"access table":            frameOf(header{kind: frameTable}, ""),
 	"get is too long":         frameOf(header{kind: frameGet, id: 1, b: 1 << 40}, ""),
 	"atomic is of an unknown": frameOf(header{kind: frameAtomic, id: 1, detail: uint8(Add), width: 3}, ""),
 	"not offered":             frameOf(header{kind: frameAccept, id: 1, a: 1 << 30}, ""),
@@ -87,5 +90,5 @@ func TestHelloNamesAnotherVersion(t *testing.T) {
 	b := [helloSize]byte((&hello{id: 1}).encode())
 	b[8]++
 	_, err := decodeHello(&b)
-	assert.ErrorContains(t, err, "version 2")
+	assert.ErrorContains(t, err, fmt.Sprintf("version %d, this side version %d; run the same release", helloVersion+1, helloVersion))
 }

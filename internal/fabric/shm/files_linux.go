@@ -15,6 +15,7 @@ import (
 // Files passes shared memory to the peer of a link, on the bell's socket.
 type Files struct {
 	bell *bell
+	peer unix.Ucred
 
 	mu        sync.Mutex
 	unclaimed []int
@@ -28,9 +29,24 @@ func FilesOf(l fabric.Link) *Files {
 	if !ok {
 		return nil
 	}
-	f := &Files{bell: &own.bell}
+	f := &Files{bell: &own.bell, peer: own.peer}
 	own.bell.files.Store(f)
 	return f
+}
+
+// SameUser reports whether the peer was this process's user when it connected.
+func (f *Files) SameUser() bool { return f.peer.Uid == uint32(os.Geteuid()) }
+
+// PeerExited reports whether the peer's process is known to run no more. One that
+// has no id in this process's namespace never is.
+func (f *Files) PeerExited() bool {
+	pidfd, err := unix.PidfdOpen(int(f.peer.Pid), 0)
+	if err != nil {
+		return errors.Is(err, unix.ESRCH)
+	}
+	defer func() { _ = unix.Close(pidfd) }()
+	n, _ := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0)
+	return n > 0
 }
 
 // Send lets the peer map m, and returns the id by which it can ask for it.

@@ -10,6 +10,12 @@ type Memory struct{ Bytes []byte }
 // NewMemory returns size bytes, aligned for any word.
 func NewMemory(size int) (*Memory, error) { return &Memory{make([]byte, size, (size+63)&^63)}, nil }
 
+// Fence does nothing.
+func (*Memory) Fence(_, _ Page) error { return nil }
+
+// CloseFile does nothing.
+func (*Memory) CloseFile() {}
+
 // Free does nothing.
 func (*Memory) Free() {}
 
@@ -18,6 +24,12 @@ type Files struct{}
 
 // FilesOf returns nil.
 func FilesOf(fabric.Link) *Files { return nil }
+
+// SameUser reports false.
+func (*Files) SameUser() bool { return false }
+
+// PeerExited reports false.
+func (*Files) PeerExited() bool { return false }
 
 // Send fails.
 func (*Files) Send(*Memory, bool) (FileID, error) { return 0, errUnsupported }

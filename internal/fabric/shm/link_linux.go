@@ -27,10 +27,11 @@ type link struct {
 	outPages     []byte
 	mine, theirs *board
 	bell         bell
+	peer         unix.Ucred
 }
 
-func newLink(mem []byte, size ringbuf.Size, r role, socket *os.File, raw syscall.RawConn) *link {
-	l := &link{mem: mem}
+func newLink(mem []byte, size ringbuf.Size, r role, socket *os.File, raw syscall.RawConn, peer unix.Ucred) *link {
+	l := &link{mem: mem, peer: peer}
 	l.mine, l.outPages = partOf(mem, size, r)
 	l.theirs, l.in = partOf(mem, size, 1-r)
 	l.out, l.in = l.outPages[:size], l.in[:size]

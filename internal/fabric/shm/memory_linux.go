@@ -88,8 +88,9 @@ func mapMemory(fd, size int, writable bool) ([]byte, error) {
 
 // Memory is zeroed memory outside the Go heap, which Files can share.
 type Memory struct {
-	Bytes []byte
-	fd    int
+	Bytes  []byte
+	fd     int
+	fenced map[Page]bool
 }
 
 // NewMemory returns size bytes that start on a page.
@@ -114,8 +115,16 @@ func (m *Memory) reopenReadOnly() (int, error) {
 	return fd, os.NewSyscallError("open", err)
 }
 
+// CloseFile frees the descriptor of memory that will not be sent again, or fenced.
+func (m *Memory) CloseFile() {
+	if m.fd != noFile {
+		_ = unix.Close(m.fd)
+		m.fd = noFile
+	}
+}
+
 // Free unmaps the memory. Peers keep their own mappings.
 func (m *Memory) Free() {
 	_ = unix.Munmap(m.Bytes)
-	_ = unix.Close(m.fd)
+	m.CloseFile()
 }

@@ -207,7 +207,7 @@ func (s *session) Attach() (err error) {
 }
 
 func (s *session) Link(context.Context) (fabric.Link, error) {
-	return newLink(s.mem, s.size, s.role, s.socket, s.raw), nil
+	return newLink(s.mem, s.size, s.role, s.socket, s.raw, s.peer), nil
 }
 
 func (s *session) closeMemfd() {
