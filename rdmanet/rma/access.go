@@ -7,11 +7,17 @@ import (
 
 // Put starts to copy src to the peer's memory. It is done when the bytes are there.
 func (e *Endpoint) Put(dst Addr, src []byte, r *Request) error {
+	if e.copyAtOnce(framePut, &dst, src, r) {
+		return nil
+	}
 	return e.access(framePut, &dst, src, &noWord, r)
 }
 
 // Get starts to copy the peer's memory to dst.
 func (e *Endpoint) Get(dst []byte, src Addr, r *Request) error {
+	if e.copyAtOnce(frameGet, &src, dst, r) {
+		return nil
+	}
 	return e.access(frameGet, &src, dst, &noWord, r)
 }
 
@@ -45,27 +51,31 @@ func (e *Endpoint) access(kind frameKind, at *Addr, data []byte, word *wordOp, r
 	if n == 0 {
 		result = finished
 	} else if w.memory != nil {
-		if old, result = w.accessMapped(kind, at.Offset, data, word); result != finished && w.table.state(w.slot) == keyRevoked {
-			err = ErrRevoked
-		}
+		old, result = w.accessMapped(kind, at.Offset, data, word)
 	}
 	e.mapping.RUnlock()
 	if result == finished {
 		e.doneAtOnce(r, old)
 		return nil
 	}
+	return e.submit(w, kind, at.Offset, data, word, r, result)
+}
 
+// submit starts an access that has not been finished through a mapping. It returns an
+// error only for one that has not begun there.
+func (e *Endpoint) submit(w *window, kind frameKind, offset int64, data []byte, word *wordOp, r *Request, result mappedResult) error {
 	local := e.device.pin(w, data)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if w.revoked {
+	err := e.err
+	if err == nil && (w.revoked || w.memory != nil && w.table.state(w.slot) == keyRevoked) {
 		err = ErrRevoked
 	}
-	if err = cmp.Or(e.err, err); err != nil && result == notBegun {
+	if err != nil && result == notBegun {
 		return err
 	}
 	r = e.begin(r, data)
-	r.access, r.offset, r.word, r.left, r.local = kind, at.Offset, *word, n, local
+	r.access, r.offset, r.word, r.left, r.local = kind, offset, *word, len(data)+int(word.width), local
 	e.track(r)
 	if result == unrepeatable {
 		err = errors.Join(ErrUncertain, err)

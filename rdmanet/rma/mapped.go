@@ -12,6 +12,45 @@ const (
 	unrepeatable              // an atomic that may have changed the word
 )
 
+// copyAtOnce is the usual put or get on shared memory, with no call but the copy: a
+// short one, through a recent window, whose first mark is free. It reports whether it
+// was that. The general way takes 8 ns more, an eighth of a put of 4 KiB.
+func (e *Endpoint) copyAtOnce(kind frameKind, at *Addr, data []byte, r *Request) bool {
+	n := int64(len(data))
+	if e.files == nil || n == 0 || n > maxPiece || r.usable() != nil {
+		return false
+	}
+	e.mapping.RLock()
+	w := e.recent[at.Key.id%recentWindows]
+	if w == nil || w.memory == nil || w.id != at.Key.id || at.Key.owner != e.peer.id ||
+		w.rights&kind.needs() == 0 || at.Offset < 0 || at.Offset > w.size-n || w.table.state(w.slot) != keyOpen {
+		e.mapping.RUnlock()
+		return false
+	}
+	line, result := &w.table.marks[firstMark()], notBegun
+	if line.CompareAndSwap(0, uint64(markOf(w.slot, at.Offset, len(data)))) {
+		to, from := w.memory[at.Offset:], data
+		if kind == frameGet {
+			to, from = from, to
+		}
+		if w.table.state(w.slot) == keyOpen {
+			fabric.Copy(to, from)
+			result = finished
+		}
+		if !line.leave() && result == finished {
+			result = interrupted
+		}
+	}
+	e.mapping.RUnlock()
+	switch result {
+	case finished:
+		e.doneAtOnce(r, 0)
+	case interrupted:
+		_ = e.submit(w, kind, at.Offset, data, &noWord, r, result)
+	}
+	return result != notBegun
+}
+
 // accessMapped makes an access of at least one byte with this processor. A long one
 // goes in pieces, so that the owner never has long to wait, or much to fence.
 func (w *window) accessMapped(kind frameKind, offset int64, data []byte, word *wordOp) (old uint64, result mappedResult) {

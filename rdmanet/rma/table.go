@@ -78,12 +78,19 @@ func (m mark) pages() pages {
 	return pages{first, first + shm.Page(uint8(m))}
 }
 
+// firstMark hashes the place of the caller's stack, so that goroutines seldom share a
+// cache line. With one line for all, eight of them put at half the rate.
+func firstMark() uint64 {
+	var local byte
+	return uint64(uintptr(unsafe.Pointer(&local))>>11) * 0x9e3779b97f4a7c15 >> 32 % tableMarks
+}
+
 // enter begins an access, or returns nil if the mapping must not be used for it.
 func (t *accessTable) enter(s slot, offset int64, n int) *markLine {
 	m := markOf(s, offset, n)
 	// The look before the mark keeps a peer that tries again and again from holding the owner up.
-	for i := 0; i < tableMarks && t.state(s) == keyOpen; i++ {
-		if line := &t.marks[i]; line.CompareAndSwap(0, uint64(m)) {
+	for i, first := uint64(0), firstMark(); i < tableMarks && t.state(s) == keyOpen; i++ {
+		if line := &t.marks[(first+i)%tableMarks]; line.CompareAndSwap(0, uint64(m)) {
 			if t.state(s) == keyOpen {
 				return line
 			}
