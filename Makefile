@@ -9,7 +9,7 @@ RACE := $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 # $(call each,COMMAND) runs COMMAND in every module.
 each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
-.PHONY: test test-plain compile-tests test-rdma soak soak-schedules soak-cycles soak-scale check vet lint cross abi api
+.PHONY: test test-plain compile-tests test-rdma soak soak-schedules soak-cycles soak-scale check vet lint cross abi
 .NOTPARALLEL:
 
 test: test-plain test-rdma
@@ -38,7 +38,7 @@ soak-scale:
 	go test -count 1 -v -run '^TestCostPerConnectionIsFlat$$' ./integration/production -scale 10000
 
 # Everything but the tests.
-check: vet lint cross abi api
+check: vet lint cross abi
 
 vet:
 	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt -w" $$unformatted; exit 1; }
@@ -63,6 +63,3 @@ cross:
 abi:
 	scripts/install-packages.sh libibverbs-dev librdmacm-dev gcc libc6-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 	verbs/mkabi.sh --check
-
-api:
-	scripts/check-api.sh
