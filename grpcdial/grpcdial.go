@@ -6,7 +6,9 @@
 //
 // A server needs no option: it serves a listener from [rdmanet.Listen].
 //
-// With any custom dialer, grpc-go ignores HTTPS_PROXY, and it sets
+// The dialer follows HTTPS_PROXY and NO_PROXY. grpc-go resolves a target's name
+// before any custom dialer sees it, so if NO_PROXY lists names, only a target of
+// the form passthrough:///name:port goes through the proxy. grpc-go sets
 // TCP_USER_TIMEOUT only on connections that are plain TCP.
 package grpcdial
 
@@ -61,6 +63,15 @@ func contextDialer(d *rdmanet.Dialer) func(context.Context, string) (net.Conn, e
 	}
 	return func(ctx context.Context, target string) (net.Conn, error) {
 		network, address := split(target)
+		if network == "tcp" {
+			proxy, err := proxyFor(address)
+			if err != nil {
+				return nil, err
+			}
+			if proxy != nil {
+				return dialThrough(ctx, d, proxy, address)
+			}
+		}
 		return d.DialContext(ctx, network, address)
 	}
 }
