@@ -267,6 +267,20 @@ func (b *bench) dialRole(host lab.Host, addr netip.Addr, config verbs.GroupConfi
 	return client, server
 }
 
+func TestRDMALoopbackListenerServesOnlyItsHost(t *testing.T) {
+	here, other := lab.Guests(t)
+	b := newBench(t)
+	g := keep(verbs.NewGroup(verbs.GroupConfig{}))(b)
+	dial := func(host lab.Host) (*verbs.Endpoint, error) {
+		server := host.Start(t, "accept-and-wait", lab.Options{Args: []string{"127.0.0.1"}})
+		port := netip.MustParseAddrPort(server.Line(t)).Port()
+		return g.Dial(b.ctx(), netip.AddrPortFrom(host.Addr(), port), verbs.EndpointConfig{})
+	}
+	_, err := dial(other)
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
+	keep(dial(here))(b)
+}
+
 func TestRDMAKilledPeerEndsTheEndpoint(t *testing.T) {
 	_, host := lab.RDMAHosts(t)
 	client, server := newBench(t).dialRole(host, host.Addr(), verbs.GroupConfig{})

@@ -130,7 +130,7 @@ func (ch *EventChannel) Next() (Event, error) {
 		}
 		switch e := ch.event; {
 		case e.ID == nil || e.ID.life.closed():
-		case e.Type == EventConnectRequest && (e.Listener == nil || e.Listener.life.closed()):
+		case e.Type == EventConnectRequest && !e.Listener.admits(e.ID):
 			_ = e.ID.Close() // which rejects it
 		default:
 			return e, nil

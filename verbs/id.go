@@ -110,6 +110,16 @@ func (id *ID) LocalAddr() netip.AddrPort { return id.snapshot().local }
 // RemoteAddr returns the peer's address, once it is known.
 func (id *ID) RemoteAddr() netip.AddrPort { return id.snapshot().remote }
 
+// admits reports whether a listener, which may be nil, is to get a request. The
+// kernel takes a loopback address for the unspecified one, and passes on requests
+// from every host. One from this host has the same address at both ends.
+func (id *ID) admits(request *ID) bool {
+	if id == nil || id.life.closed() {
+		return false
+	}
+	return !id.LocalAddr().Addr().IsLoopback() || request.LocalAddr().Addr() == request.RemoteAddr().Addr()
+}
+
 // do calls f with the native ID and args.
 //
 //go:uintptrescapes
@@ -159,8 +169,8 @@ func (id *ID) SetV6Only(only bool) error {
 }
 
 // Bind gives the ID a local address; port zero picks a free one. It fails with
-// ENODEV if no device has the address. A loopback address acts as the
-// unspecified one does: other hosts can reach it.
+// ENODEV if no device has the address. A listener on a loopback address gets
+// requests from this host only, at any of its addresses.
 func (id *ID) Bind(local netip.AddrPort) error {
 	address, err := newSockaddr(local)
 	if err != nil {

@@ -3,6 +3,7 @@ package verbs
 import (
 	"errors"
 	"fmt"
+	"sync"
 	"syscall"
 	"unsafe"
 
@@ -67,8 +68,13 @@ type MemoryRegion struct {
 	mem    []byte
 }
 
-// Register pins mem, which counts against RLIMIT_MEMLOCK. It should be whole
-// pages of a mapping of its own, and must stay mapped until the region is closed.
+// openRegions is the set of regions that a device can reach. It keeps the garbage
+// collector from reusing their memory, even if the program has kept only a key.
+var openRegions sync.Map
+
+// Register pins mem, which counts against RLIMIT_MEMLOCK. The region keeps a Go
+// slice alive until it is closed. A mapping must stay mapped until then. If C code
+// in the process forks, use [ProtectionDomain.Allocate], whose pages no child shares.
 func (pd *ProtectionDomain) Register(mem []byte, access Access) (*MemoryRegion, error) {
 	return pd.register(mem, access, func([]byte) error { return nil })
 }
@@ -98,7 +104,9 @@ func (pd *ProtectionDomain) register(mem []byte, access Access, release func([]b
 	}
 	region := at[abi.MR](native)
 	mr := &MemoryRegion{local: LocalKey(region.Lkey), remote: RemoteKey(region.Rkey), addr: RemoteAddr(region.Addr), mem: mem}
+	openRegions.Store(mr, nil)
 	mr.life.destroy = func() error {
+		defer openRegions.Delete(mr)
 		return errors.Join(lib.deregMR.direct(native, 0, 0), release(mem), pd.life.release())
 	}
 	return mr, nil

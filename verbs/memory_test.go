@@ -4,8 +4,10 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"testing"
+	"weak"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -41,6 +43,21 @@ func TestRDMAReadOnlyFileIsServed(t *testing.T) {
 	client.post(client.aim(verbs.OpRead, client.mem[:half+1], region, 0))
 	client.expect(verbs.CompletedRead)
 	assert.Equal(t, contents[page:], client.mem[:half+1])
+}
+
+// A peer could otherwise read and write whatever the runtime put there next.
+func TestRDMAOpenRegionKeepsItsSliceFromTheCollector(t *testing.T) {
+	b := newBench(t)
+	domain := keep(b.listen().Context().NewProtectionDomain())(b)
+	mem := make([]byte, half)
+	region, err := domain.Register(mem, allAccess)
+	require.NoError(t, err)
+	weakMem, weakRegion := weak.Make(&mem[0]), weak.Make(region)
+	runtime.GC()
+	require.NotNil(t, weakMem.Value())
+	require.NoError(t, weakRegion.Value().Close())
+	runtime.GC()
+	assert.Nil(t, weakMem.Value())
 }
 
 func TestRDMABadRegionsSayWhy(t *testing.T) {
