@@ -5,13 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"unsafe"
 )
 
 // An arena is a block of 8-byte words. It starts with
 //
-//	"ARN", version (1 byte), zeros (4), the words in use (4), the root's place (4)
+//	"ARN", sealedVersion (1 byte), zeros (4), the words in use (4), the root's place (4)
 //
 // in little-endian order. Each allocation is a label and then its bytes, rounded
 // up to whole words and at least one. A reference is the place of a label.
@@ -19,7 +20,7 @@ const (
 	wordSize    = 8
 	headerWords = 2
 	headerSize  = headerWords * wordSize
-	arenaMagic  = "ARN\x01\x00\x00\x00\x00"
+	arenaMagic  = "ARN" + string(rune(sealedVersion)) + "\x00\x00\x00\x00"
 	// maxArena keeps sizes within 32 bits, and within an int.
 	maxArena = min(math.MaxUint32, math.MaxInt) &^ (wordSize - 1)
 )
@@ -45,7 +46,7 @@ type Arena struct {
 	words []label // in use; the capacity is the arena's
 
 	mu     sync.Mutex
-	padded map[typeTag]*plan // of the types with padding that have been viewed
+	padded map[typeTag]*plan // of the types with padding or locks that have been viewed
 }
 
 // NewArena returns an empty arena on the Go heap, with a capacity in bytes of up
@@ -144,19 +145,34 @@ func (a *Arena) Bytes(s String) ([]byte, error) {
 	return bytesAt(data, int(s.length)), nil
 }
 
-// block completes the header, clears all padding, and returns the bytes in use.
-func (a *Arena) block(root place, of *layout) ([]byte, error) {
+// block completes the header, clears all padding, and returns the bytes in use. If
+// a lock is held, a stream gets a copy of them in which it is free.
+func (a *Arena) block(root place, of *layout, to format) ([]byte, error) {
 	if a == nil || a.words == nil {
 		return nil, errNoArena
 	}
 	if root != 0 && a.find(root, of.label) == nil {
 		return nil, fmt.Errorf("the root: %w", ErrBadReference)
 	}
-	a.scrub()
 	b := a.memory()[:a.Len()]
 	copy(b, arenaMagic)
 	binary.LittleEndian.PutUint32(b[8:], uint32(len(a.words)))
 	binary.LittleEndian.PutUint32(b[12:], uint32(root))
+	inUse := a.scrub()
+	for _, part := range inUse {
+		switch p := part.step.plan; {
+		case part.step.form == formZero:
+			return nil, fmt.Errorf("%w: %s is a %v %s", ErrUnsupported, part.path(), p.typ, whyOnlyZero(p.typ))
+		case to == sealedArena:
+			return nil, fmt.Errorf("%w: %s is a lock that is held, and would be for all who open the arena; unlock it first", ErrUnsupported, part.path())
+		}
+	}
+	if len(inUse) > 0 {
+		b = slices.Clone(b)
+	}
+	for _, part := range inUse {
+		clear(b[part.start+part.offset:][:part.step.count])
+	}
 	return b, nil
 }
 
@@ -172,25 +188,44 @@ func readHeader(b *[headerSize]byte) (size int, root place, err error) {
 	return int(words) * wordSize, place(binary.LittleEndian.Uint32(b[12:])), nil
 }
 
+// partInUse is a lock that is held, or a part that must be zero and is not.
+type partInUse struct {
+	step   step
+	of     *plan // of the allocation's values
+	start  int   // of those, in the arena
+	offset int   // from there
+}
+
+func (p partInUse) path() string { return p.of.typ.String() + p.of.pathTo(p.offset%p.of.size) }
+
 // scrub clears padding, into which assigning a whole struct may have copied anything.
-func (a *Arena) scrub() {
+func (a *Arena) scrub() (inUse []partInUse) {
 	for at := uint64(headerWords); len(a.padded) > 0 && at < uint64(len(a.words)); {
 		l := a.words[at]
 		if p, data := a.padded[typeTag(l>>32)], a.find(place(at), l); p != nil && data != nil {
-			clearPadding(p, bytesAt(data, int(uint32(l))))
+			clearPadding(p, bytesAt(data, int(uint32(l))), func(s step, part unsafe.Pointer) {
+				inUse = append(inUse, partInUse{step: s, of: p, start: int(at+1) * wordSize, offset: int(uintptr(part) - uintptr(data))})
+			})
 		}
 		at += 1 + l.words()
 	}
+	return inUse
 }
 
-func clearPadding(p *plan, values []byte) {
+func clearPadding(p *plan, values []byte, inUse func(step, unsafe.Pointer)) {
 	for ; len(values) >= p.size; values = values[p.size:] {
 		end := 0
 		for _, s := range p.steps {
 			clear(values[end:s.offset])
-			if end = s.offset + s.count; s.form == formArray {
+			switch end = s.offset + s.count; s.form {
+			case formFlat:
+			case formArray:
 				end = s.offset + s.count*s.plan.size
-				clearPadding(s.plan, values[s.offset:end])
+				clearPadding(s.plan, values[s.offset:end], inUse)
+			default:
+				if part := unsafe.Pointer(&values[s.offset]); !s.plan.isZero(part) {
+					inUse(s, part)
+				}
 			}
 		}
 		clear(values[end:p.size])

@@ -28,14 +28,14 @@ func NewArenaSender[T any](c net.Conn) *ArenaSender[T] {
 }
 
 // Send sends the bytes that a has in use, as one block, after clearing their
-// padding. An error of the connection ends the stream.
+// padding. Locks arrive free. An error of the connection ends the stream.
 func (s *ArenaSender[T]) Send(a *Arena, root Ref[T]) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.err != nil || s.layout == nil {
 		return cmp.Or(s.err, errUnmade)
 	}
-	block, err := a.block(root.at, s.layout)
+	block, err := a.block(root.at, s.layout, arenaStream)
 	if err != nil {
 		return err
 	}
@@ -125,7 +125,7 @@ func (r *ArenaReceiver[T]) awaitHeader() error {
 		case r.greeted:
 			return nil
 		default: // a preamble starts with as many bytes as a header has
-			r.err = r.layout.readPreamble(io.MultiReader(bytes.NewReader(r.header[:]), r.conn))
+			_, r.err = readPreamble(io.MultiReader(bytes.NewReader(r.header[:]), r.conn), arenaStream, r.layout.description)
 			r.greeted, r.have = true, 0
 		}
 	}

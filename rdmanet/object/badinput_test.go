@@ -9,7 +9,7 @@ import (
 	"net"
 	"runtime"
 	"slices"
-	"sync/atomic"
+	"sync"
 	"testing"
 	"time"
 	"unique"
@@ -44,8 +44,6 @@ func TestTypesThatCannotTravel(t *testing.T) {
 	refused[*job](t, "job.Steps[].run[] is a func()")
 	refused[map[chan int]int](t, "[key] is a chan int")
 	refused[struct{ P [2]unsafe.Pointer }](t, ".P[] is a unsafe.Pointer")
-	refused[*struct{ P atomic.Pointer[int] }](t, ".P.v")
-	refused[struct{ In *time.Location }](t, ".In is a time.Location; send its name")
 	refused[struct{ C *net.TCPConn }](t, "another process")
 	refused[struct{ H unique.Handle[string] }](t, ".H")
 }
@@ -86,7 +84,7 @@ func TestTheFirstDifferenceIsNamed(t *testing.T) {
 }
 
 func TestAnotherKindOfMachineOrStream(t *testing.T) {
-	for at, text := range map[int]string{8: "version", 9: "ArenaSender", 10: "words", 11: "byte order"} {
+	for at, text := range map[int]string{8: "both ends must be upgraded together", 9: "ArenaSender", 10: "words", 11: "byte order"} {
 		b := encode(t, 1)
 		b[at] ^= 12
 		_, err := decode[int](b)
@@ -159,9 +157,9 @@ func TestTheReceiversLimit(t *testing.T) {
 }
 
 func TestEveryCutIsAnError(t *testing.T) {
-	b, empty := encode(t, newGraph(3, 6)), len(preambleOf[*node](t))
+	b, empty := encode(t, &sample{Knot: newKnot(3, 2, 2), Node: newGraph(3, 6), Zone: zone("Asia/Kolkata")}), len(preambleOf[*sample](t))
 	for n := 1; n < len(b); n += 1 + n/4000 {
-		v, err := decode[*node](b[:n])
+		v, err := decode[*sample](b[:n])
 		if n != empty { // which is a stream without values
 			require.ErrorIs(t, err, io.ErrUnexpectedEOF, "cut at %d", n)
 		}
@@ -187,6 +185,9 @@ func chunkOf(root []byte) []byte {
 	return append(binary.LittleEndian.AppendUint32(nil, uint32(1+len(root))), append([]byte{'g'}, root...)...)
 }
 
+// The markers of a reference.
+const markNil, markRepeat, markInner, markNew = 1, 2, 3, 4
+
 // forge returns a stream of Ts with one chunk.
 func forge[T any](t testing.TB, root ...byte) []byte {
 	return append(preambleOf[T](t), chunkOf(root)...)
@@ -206,7 +207,7 @@ func TestClaimsAloneAllocateLittle(t *testing.T) {
 		Data [64 << 10]byte
 	}
 	for _, n := range []uint64{1 << 20, 1 << 26, 1 << 40, 1<<63 - 1} {
-		length := binary.AppendUvarint([]byte{3}, n)
+		length := binary.AppendUvarint([]byte{markNew}, n)
 		claims[[]int64](t, length)
 		claims[[]*big](t, length)
 		claims[map[int]string](t, length)
@@ -217,7 +218,7 @@ func TestClaimsAloneAllocateLittle(t *testing.T) {
 }
 
 func TestEarlierValuesEarnALaterClaimNothing(t *testing.T) {
-	r := object.NewReceiver[[]byte](tapeOf(append(encode(t, make([]byte, 8<<20)), chunkOf(binary.AppendUvarint([]byte{3}, 200<<20))...)))
+	r := object.NewReceiver[[]byte](tapeOf(append(encode(t, make([]byte, 8<<20)), chunkOf(binary.AppendUvarint([]byte{markNew}, 200<<20))...)))
 	must(r.Receive())
 	assert.Less(t, allocatedBy(func() {
 		_, err := r.Receive()
@@ -238,40 +239,109 @@ func TestMistakesWithSendersAreNamed(t *testing.T) {
 func TestImpossibleValuesAreCorrupt(t *testing.T) {
 	isCorrupt := func(_ any, err error) { t.Helper(); assert.ErrorIs(t, err, object.ErrCorrupt) }
 	isCorrupt(decode[bool](forge[bool](t, 2, 0)))
-	isCorrupt(decode[[][2]bool](forge[[][2]bool](t, 3, 2, 0, 1, 1, 2, 0)))
-	isCorrupt(decode[*int8](forge[*int8](t, 2, 0, 0)))
-	isCorrupt(decode[*int8](forge[*int8](t, 4, 0, 0)))
+	isCorrupt(decode[[][2]bool](forge[[][2]bool](t, markNew, 2, 0, 1, 1, 2, 0)))
+	isCorrupt(decode[*int8](forge[*int8](t, markRepeat, 0, 0)))
+	isCorrupt(decode[*int8](forge[*int8](t, markNew+1, 0, 0)))
+	isCorrupt(decode[*int8](forge[*int8](t, markInner, 0, 0, 0)))
+	isCorrupt(decode[map[int8]int8](forge[map[int8]int8](t, markNew, 2, 1, 1, 1, 2, 0)))
 	isCorrupt(decode[any](forge[any](t, 3, 0)))
 	type two struct {
 		A *int8
 		B *uint8
 	}
-	isCorrupt(decode[two](forge[two](t, 3, 7, 2, 0, 0))) // B claims to be A
+	isCorrupt(decode[two](forge[two](t, markNew, 7, markRepeat, 0, 0))) // B claims to be A
 
 	var key tape // an interface that holds a slice, in the place of a key
 	require.NoError(t, object.NewSender[any](&key).Send([]byte{}))
-	isCorrupt(decode[map[any]int](forge[map[any]int](t, append([]byte{3, 1}, key.Bytes()[len(forge[any](t)):]...)...)))
+	isCorrupt(decode[map[any]int](forge[map[any]int](t, append([]byte{markNew, 1, 1}, key.Bytes()[len(forge[any](t)):]...)...)))
+}
+
+// A peer may choose any offset, type and length for what leads into a block.
+func TestReferencesIntoBlocksAreChecked(t *testing.T) {
+	type record struct {
+		Count int64
+		Text  string
+		On    [8]bool
+		Bytes [8]byte
+	}
+	type all struct {
+		Records []record
+		Count   *int64
+		On      []bool
+	}
+	const records, counts, end = 3, 7, 1 // the codes of regions
+	size, on := byte(unsafe.Sizeof(record{})), byte(unsafe.Offsetof(record{}.On))
+	receive := func(root []byte, pieces ...byte) (all, error) {
+		stream := forge[all](t, slices.Concat([]byte{1, records, 2, end, markNil}, root, pieces, []byte{end, 0})...)
+		stream[len(preambleOf[all](t))+4] = 'b'
+		return decode[all](stream)
+	}
+	for offset := range 2*size + 9 {
+		_, err := receive([]byte{markInner, 0, offset, markNil})
+		assert.Equal(t, offset == 0 || offset == size, err == nil, "a pointer to %d: %v", offset, err)
+		for room := range byte(11) {
+			_, err := receive([]byte{markNil, markInner, 0, offset, 1, room})
+			fits := offset < 2*size && offset%size >= on && room > 0 && offset%size+room <= on+8
+			assert.Equal(t, fits, err == nil, "a slice of %d at %d: %v", room, offset, err)
+		}
+	}
+	count, second := binary.NativeEndian.AppendUint64(nil, 77), []byte{markInner, 0, size, markNil}
+	assert.EqualValues(t, 77, *must(receive(second, append([]byte{counts, 1, size}, count...)...)).Count)
+	_, err := receive(second, append([]byte{counts, 1, 8}, count...)...)
+	assert.ErrorContains(t, err, "memory of its type", "a number over a string's pointer")
+	_, err = receive(second, slices.Concat([]byte{counts, 2, 0}, count, count)...)
+	assert.ErrorContains(t, err, "memory of its type", "numbers that run on into a string")
+}
+
+// sample has a part of every form.
+type sample struct {
+	Knot  *knot
+	Node  *node
+	Zone  *time.Location
+	Times map[time.Time]bool
+	Group *sync.WaitGroup
+}
+
+func newSample(seed uint64, n int) sample {
+	switch seed % 4 {
+	case 0:
+		return sample{Node: newGraph(seed, n)}
+	case 1:
+		at := time.Unix(int64(seed), 0).In(zone([]string{"Asia/Kolkata", "Etc/GMT+5", "America/Phoenix"}[seed%3]))
+		return sample{Zone: at.Location(), Times: map[time.Time]bool{at: true, at.UTC(): false}, Group: new(sync.WaitGroup)}
+	default:
+		return sample{Knot: newKnot(seed, n-1, 2+int(seed%5))}
+	}
 }
 
 // survives checks that a stream gives errors or values that are whole.
 func survives(t *testing.T, stream []byte) {
-	var values []*node
+	var values []sample
 	allocated := allocatedBy(func() {
-		r := object.NewReceiver[*node](tapeOf(stream))
+		r := object.NewReceiver[sample](tapeOf(stream))
 		for v, err := r.Receive(); err == nil; v, err = r.Receive() {
 			values = append(values, v)
 		}
 	})
 	require.Less(t, allocated, uint64(4<<20+4*32*len(stream)))
 	for _, v := range values {
-		roundTrip(t, v) // follows every reference
+		// The sender follows every reference, and refuses memory that has two types.
+		var wire tape
+		if err := object.NewSender[sample](&wire).Send(v); err != nil {
+			require.Regexp(t, "has the time zone|has two keys", err.Error())
+			continue
+		}
+		must(object.NewReceiver[sample](&wire).Receive())
+		if v.Zone != nil {
+			assert.NotEmpty(t, time.Date(2100, 7, 1, 0, 0, 0, 0, v.Zone).String())
+		}
 	}
 }
 
 func TestDamagedStreams(t *testing.T) {
-	random, from := rand.New(rand.NewPCG(7, 7)), len(preambleOf[*node](t))
-	for seed := range uint64(20) {
-		whole := encode(t, newGraph(seed, 5), newGraph(seed, 2))
+	random, from := rand.New(rand.NewPCG(7, 7)), len(preambleOf[sample](t))
+	for seed := range uint64(40) {
+		whole := encode(t, newSample(seed, 5), newSample(seed, 2))
 		for range scaled(100) {
 			b := slices.Clone(whole)
 			for range 1 + random.IntN(3) {
@@ -283,18 +353,19 @@ func TestDamagedStreams(t *testing.T) {
 	runtime.GC()
 }
 
+// FuzzGraph adds the preamble, and unless framed is set the length of one chunk.
 func FuzzGraph(f *testing.F) {
-	head := preambleOf[*node](f)
-	for seed := range uint64(24) {
-		if b := encode(f, newGraph(seed, 1+int(seed%3))); len(b) < len(head)+4<<10 {
-			f.Add(b[len(head)+5:], true)
-			f.Add(b, false)
+	head := preambleOf[sample](f)
+	for seed := range uint64(48) {
+		if b := encode(f, newSample(seed, 1+int(seed%3)))[len(head):]; len(b) < 2<<10 {
+			f.Add(b[4:], false)
+			f.Add(b, true)
 		}
 	}
-	f.Fuzz(func(t *testing.T, stream []byte, bare bool) {
-		if bare {
-			stream = slices.Concat(head, chunkOf(stream))
+	f.Fuzz(func(t *testing.T, b []byte, framed bool) {
+		if !framed {
+			b = append(binary.LittleEndian.AppendUint32(nil, uint32(len(b))), b...)
 		}
-		survives(t, stream)
+		survives(t, slices.Concat(head, b))
 	})
 }

@@ -14,13 +14,16 @@ var errWithdrawn = errors.New("the sender has withdrawn the value")
 // decoder mirrors the encoder. It fills memory that is zero, or has no pointers.
 // Every pointer that it stores is one that it has allocated with the right type.
 type decoder struct {
-	in       input
-	catalog  catalog
-	defined  []*concrete
-	words    map[holding]unsafe.Pointer // the first word of such an interface
-	spent    cost                       // by earlier values
-	bytePlan *plan
-	scratch  [16]byte
+	in         input
+	catalog    catalog
+	defined    []*concrete
+	words      map[holding]unsafe.Pointer // the first word of such an interface
+	spent      cost                       // by earlier values
+	bytePlan   *plan
+	references map[uint64]*plan // by the code of a region
+	zones      []*time.Location
+	zoneReader zoneReader
+	scratch    [16]byte
 
 	// Of the present value.
 	tree        bool
@@ -29,7 +32,7 @@ type decoder struct {
 	run         int  // new references that have no marker
 	heaps       perPlan[heap]
 	strings     heap
-	zones       map[zone]*time.Location
+	blocks      []region
 	backlog     backlog
 }
 
@@ -67,7 +70,10 @@ func (d *decoder) forget() {
 	d.spent += d.cost
 	d.cost, d.paid, d.strings = 0, 0, heap{}
 	d.backlog.reset()
-	d.zones = nil
+	d.blocks = nil
+	if len(d.zones) > keptZones {
+		d.zones = nil
+	}
 	for _, h := range d.heaps.all {
 		h.reset()
 	}
@@ -114,6 +120,11 @@ func (d *decoder) steps(p *plan, at unsafe.Pointer, n int, l level) {
 				d.time(part)
 			case formAddr:
 				d.addr(part)
+			case formLocation:
+				*(**time.Location)(part) = d.location()
+			case formZero:
+				d.goOn()
+			case formLock:
 			}
 		}
 	}
@@ -126,6 +137,12 @@ func (d *decoder) code() uint64 {
 		fail(errWithdrawn)
 	}
 	return n
+}
+
+func (d *decoder) goOn() {
+	if d.code() != goesOn {
+		corrupt("a value neither goes on nor is withdrawn")
+	}
 }
 
 func (d *decoder) string() string {
@@ -148,7 +165,7 @@ func (d *decoder) text(longest int) string {
 	return d.in.text(int(n))
 }
 
-// marker returns markNil, markRepeat or markNew.
+// marker returns markNil, markRepeat, markInner or markNew.
 func (d *decoder) marker() byte {
 	if d.run > 0 {
 		d.run--
@@ -171,6 +188,9 @@ func (d *decoder) pointer(p *plan, slot *unsafe.Pointer, l level) {
 	switch d.marker() {
 	case markRepeat:
 		*slot = d.heaps.of(p).earlier(p.elem, d.in.number())
+	case markInner:
+		b, offset := d.inner()
+		*slot = b.within(offset, p.elem, 1)
 	case markNew:
 		d.charge(p.pointerCost())
 		at := d.heaps.of(p).next(p.elem)
@@ -187,6 +207,14 @@ func (d *decoder) slice(p *plan, slot *sliceWords, l level) {
 	switch h := d.heaps.of(p); d.marker() {
 	case markRepeat:
 		r = h.earlierWhole(d.in.number())
+	case markInner:
+		b, offset := d.inner()
+		n, room := d.in.number(), d.in.number()
+		if n > room {
+			corrupt("a slice is longer than its capacity")
+		}
+		*slot = sliceWords{data: b.within(offset, p.elem, room), len: int(n), cap: int(room)}
+		return
 	case markNew:
 		n := d.in.number()
 		d.charge(p.sliceCost(n))
@@ -200,6 +228,8 @@ func (d *decoder) table(p *plan, slot *unsafe.Pointer, l level) {
 	switch h := d.heaps.of(p); d.marker() {
 	case markRepeat:
 		*slot = h.earlierWhole(d.in.number()).at
+	case markInner:
+		corrupt("a map lies in a block")
 	case markNew:
 		n := d.in.number()
 		d.charge(p.mapCost(n))
@@ -236,12 +266,19 @@ func (d *decoder) visit(r referent, l level) {
 func (d *decoder) entries(p *plan, at unsafe.Pointer, n int, l level) {
 	m := reflect.NewAt(p.typ, unsafe.Pointer(&at)).Elem()
 	key, elem := reflect.New(p.typ.Key()), reflect.New(p.typ.Elem())
+	mayMerge := p.key.mayMerge()
 	for range n {
+		if mayMerge {
+			d.goOn()
+		}
 		key.Elem().SetZero()
 		elem.Elem().SetZero()
 		d.values(p.key, key.UnsafePointer(), 1, level{depth: l.depth, inKey: true})
 		d.values(p.elem, elem.UnsafePointer(), 1, l)
 		m.SetMapIndex(key.Elem(), elem.Elem())
+	}
+	if m.Len() != n {
+		corrupt("a map has a key twice")
 	}
 }
 

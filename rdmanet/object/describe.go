@@ -33,15 +33,20 @@ func (d *description) compare(theirs string) error {
 
 // catalog numbers the types that a stream has described, and describes each once.
 // Sides that agree on all descriptions thereby agree on which references can be shared.
-type catalog struct{ numbers map[reflect.Type]int }
+type catalog struct {
+	numbers map[reflect.Type]int
+	types   []reflect.Type // by number
+	// inArena says that locks and the like are described by their fields, since an
+	// arena has their bytes. Sealed arenas hold such descriptions, so they never change.
+	inArena bool
+}
 
 // forget undoes all but the first n numbers.
 func (c *catalog) forget(n int) {
-	for t, number := range c.numbers {
-		if number >= n {
-			delete(c.numbers, t)
-		}
+	for _, t := range c.types[n:] {
+		delete(c.numbers, t)
 	}
+	c.types = c.types[:n]
 }
 
 func (c *catalog) describe(t reflect.Type) *description {
@@ -57,7 +62,19 @@ func (c *catalog) walk(d *description, t reflect.Type, path string) {
 	say := func(line string) { d.lines, d.paths = append(d.lines, line), append(d.paths, path) }
 	t = unnamed(t)
 	f, whole := formOf(t)
+	if c.inArena && (f == formLock || f == formZero) {
+		f, whole = formFlat, t.Kind() != reflect.Struct
+	}
 	switch {
+	case f == formLock:
+		say(fmt.Sprintf("a lock of %d bytes", t.Size()))
+		return
+	case f == formZero:
+		say(fmt.Sprintf("%d bytes that must be zero", t.Size()))
+		return
+	case f == formLocation:
+		say("*time.Location")
+		return
 	case f == formTime:
 		say("time.Time")
 		return
@@ -72,7 +89,7 @@ func (c *catalog) walk(d *description, t reflect.Type, path string) {
 		say(fmt.Sprintf("the same %v as number %d", t.Kind(), number))
 		return
 	}
-	c.numbers[t] = len(c.numbers)
+	c.numbers[t], c.types = len(c.types), append(c.types, t)
 	if name, target := arenaReferenceOf(t); target != nil {
 		say(name)
 		c.walk(d, target, path)
@@ -91,12 +108,10 @@ func (c *catalog) walk(d *description, t reflect.Type, path string) {
 	case reflect.Slice:
 		c.walk(d, t.Elem(), path+"[]")
 	default:
-		for field := range t.Fields() {
-			if field.Name != "_" {
-				say("field " + field.Name)
-				c.walk(d, field.Type, path+"."+field.Name)
-				say(fmt.Sprintf("%s at offset %d", field.Name, field.Offset))
-			}
+		for _, field := range fieldsOf(t) {
+			say("field " + field.Name)
+			c.walk(d, field.Type, path+"."+field.Name)
+			say(fmt.Sprintf("%s at offset %d", field.Name, field.Offset))
 		}
 		say(fmt.Sprintf("the struct's end, after %d bytes", t.Size()))
 	}

@@ -6,14 +6,13 @@
 //
 // A [Sender] and a [Receiver] move ordinary values: structs with their unexported
 // fields, pointers, slices, arrays, strings, maps, time.Time, netip.Addr, and
-// interfaces that hold a type given to [Register]. Within one value, shared
-// pointers, maps and slices stay shared, and cycles stay cycles. The results are
-// ordinary values, which the program may keep and change.
+// interfaces that hold a type given to [Register]. The results are ordinary values,
+// which the program may keep and change.
 //
-// Two references are shared if they have the same type, address and length. So a
-// pointer to a field or an element arrives as a pointer to a copy of it, and
-// slices that merely overlap arrive as separate copies. A slice arrives with a
-// capacity equal to its length.
+// A value arrives with the shape and meaning that it had, or Send refuses it and
+// names the field. What shares memory within it still does: cycles, pointers to
+// fields and elements, and slices that overlap. A time keeps the rules of its zone,
+// and locks arrive free.
 //
 // # Arenas
 //

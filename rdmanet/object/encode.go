@@ -4,16 +4,22 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
+	"time"
 	"unsafe"
 )
 
 // encoder walks values into a stream.
 type encoder struct {
+	name    string // of the root's type
+	plan    *plan
+	root    unsafe.Pointer
 	out     output
+	zones   sentZones
 	catalog catalog
 	defined []*concrete
-	tags    map[unsafe.Pointer]int // places in defined, by an interface's first word
-	spent   cost                   // by earlier values
+	tags    tags
+	spent   cost // by earlier values
 	scratch [16]byte
 	fetched byte // keeps the compiler from dropping loads that only fill the cache
 
@@ -22,7 +28,10 @@ type encoder struct {
 	cost, limit cost
 	seen        perPlan[seen]
 	backlog     backlog
-	zones       map[zone]bool
+	claims      claims
+	// surveyed says that all referents that overlap are known, and lie in blocks.
+	surveyed bool
+	blocks   []block
 }
 
 // charge comes before the marker, tag or length of what it is for, so that the
@@ -55,7 +64,11 @@ func (e *encoder) finish() {
 
 // forget lets go of the present value.
 func (e *encoder) forget() {
-	e.cost, e.zones = 0, nil
+	e.cost, e.zones.last = 0, nil
+	if len(e.zones.numbers) > keptZones {
+		e.zones.numbers = map[zone]int{}
+	}
+	e.claims.reset()
 	e.backlog.reset()
 	for _, s := range e.seen.all {
 		s.reset()
@@ -66,7 +79,7 @@ func (e *encoder) values(p *plan, at unsafe.Pointer, n int, l level) {
 	switch {
 	case p.dense:
 		e.out.bytes(bytesAt(at, n*p.size))
-	case p.pointsToLeaf() && l.depth < maxDepth:
+	case p.pointsToLeaf() && !p.byAddress && l.depth < maxDepth:
 		e.leaves(p, unsafe.Slice((*unsafe.Pointer)(at), n), l)
 	case len(p.steps) > 0:
 		e.steps(p, at, n, l)
@@ -95,7 +108,12 @@ func (e *encoder) steps(p *plan, at unsafe.Pointer, n int, l level) {
 			case formInterface:
 				e.dynamic(s.plan, part, l)
 			case formTime:
-				e.time(part)
+				e.time(s.plan, part)
+			case formLocation:
+				e.location(*(**time.Location)(part), s.plan, part)
+			case formZero:
+				e.zero(s.plan, part)
+			case formLock:
 			case formAddr:
 				e.addr(part)
 			}
@@ -114,15 +132,17 @@ func (e *encoder) text(s string) {
 	e.out.bytes(unsafe.Slice(unsafe.StringData(s), len(s)))
 }
 
-// isNew writes a reference's marker, and reports whether its referent must follow.
-func (e *encoder) isNew(p *plan, at unsafe.Pointer, n int, c cost) bool {
-	if at == nil {
+// isNew writes the marker of a reference to size bytes, and reports whether its
+// referent must follow.
+func (e *encoder) isNew(p *plan, to sliceWords, length extent, size int, c cost) bool {
+	if to.data == nil {
 		e.out.mark(markNil)
 		return false
 	}
 	if !e.tree {
-		if number, repeated := e.seen.of(p).find(uintptr(at), n); repeated {
-			e.repeat(number)
+		if table := e.seen.of(p); !table.repeating && e.claims.claimNear(uintptr(to.data), uintptr(size)) {
+			table.add(uintptr(to.data), length)
+		} else if e.repeats(p, table, to, length, size) {
 			return false
 		}
 	}
@@ -131,14 +151,41 @@ func (e *encoder) isNew(p *plan, at unsafe.Pointer, n int, c cost) bool {
 	return true
 }
 
-func (e *encoder) repeat(number uint32) {
+// overlap fails for a referent that shares memory with another, and does not repeat it.
+func (e *encoder) overlap(p *plan, to sliceWords) {
+	if !e.surveyed {
+		fail(errOverlap)
+	}
+	e.refuse(ErrUnsupported, p, unsafe.Pointer(&to), "is also in the value as another type than "+p.typ.String()+"; use one type for both")
+}
+
+// repeats writes a reference that repeats another. A new one it claims and numbers.
+func (e *encoder) repeats(p *plan, table *seen, to sliceWords, length extent, size int) bool {
+	at := uintptr(to.data)
+	var number uint32
+	if table.repeating {
+		number, table.repeating = table.find(at, length)
+	}
+	if !table.repeating {
+		if e.claims.claim(at, uintptr(size)) {
+			table.add(at, length)
+			return false
+		}
+		if number, table.repeating = table.find(at, length); !table.repeating {
+			e.overlap(p, to)
+		}
+	}
 	e.out.mark(markRepeat)
 	e.out.number(uint64(number))
+	return true
 }
 
 func (e *encoder) pointer(p *plan, at unsafe.Pointer, l level) {
 	switch {
-	case !e.isNew(p, at, 0, p.pointerCost()):
+	case p.byAddress && at != nil && isStatic(at):
+		e.refuseSentinel(p, at)
+	case e.surveyed && e.inner(p.elem, at, 1) > 0:
+	case !e.isNew(p, sliceWords{data: at}, 0, p.elem.size, p.pointerCost()):
 	case l.depth < maxDepth:
 		e.values(p.elem, at, 1, level{depth: l.depth + 1})
 	default:
@@ -147,7 +194,21 @@ func (e *encoder) pointer(p *plan, at unsafe.Pointer, l level) {
 }
 
 func (e *encoder) slice(p *plan, s sliceWords, l level) {
-	if e.isNew(p, s.data, s.len, p.sliceCost(uint64(s.len))) {
+	// Capacity is claimed too, since an append may write where another reference reads.
+	claimed := s.cap
+	if e.surveyed {
+		if room := e.inner(p.elem, s.data, s.cap); room > 0 {
+			e.out.number(uint64(s.len))
+			e.out.number(uint64(room))
+			return
+		}
+		claimed = s.len
+	}
+	length := unrepeatable
+	if claimed == s.len {
+		length = extent(min(uint64(s.len), uint64(unrepeatable)))
+	}
+	if e.isNew(p, s, length, claimed*p.elem.size, p.sliceCost(uint64(s.len))) {
 		e.out.number(uint64(s.len))
 		e.follow(referent{plan: p.elem, at: s.data, n: s.len}, l)
 	}
@@ -155,7 +216,7 @@ func (e *encoder) slice(p *plan, s sliceWords, l level) {
 
 func (e *encoder) table(p *plan, slot unsafe.Pointer, l level) {
 	at, n := *(*unsafe.Pointer)(slot), reflect.NewAt(p.typ, slot).Elem().Len()
-	if e.isNew(p, at, 0, p.mapCost(uint64(n))) {
+	if e.isNew(p, sliceWords{data: at}, 0, 1, p.mapCost(uint64(n))) {
 		e.out.number(uint64(n))
 		e.follow(referent{plan: p, at: at, n: n, isMap: true}, l)
 	}
@@ -181,9 +242,17 @@ func (e *encoder) visit(r referent, l level) {
 
 func (e *encoder) entries(p *plan, at unsafe.Pointer, l level) {
 	key, elem := reflect.New(p.typ.Key()), reflect.New(p.typ.Elem())
-	for i := reflect.NewAt(p.typ, unsafe.Pointer(&at)).Elem().MapRange(); i.Next(); {
+	m := reflect.NewAt(p.typ, unsafe.Pointer(&at)).Elem()
+	check, mayMerge := keyCheck{encoder: e, table: m}, p.key.mayMerge()
+	for i := m.MapRange(); i.Next(); {
 		key.Elem().SetIterKey(i)
 		elem.Elem().SetIterValue(i)
+		if mayMerge {
+			if check.merges(p.key, key) {
+				e.refuseKeys(p, at)
+			}
+			e.out.byte(goesOn)
+		}
 		e.values(p.key, key.UnsafePointer(), 1, level{depth: l.depth, inKey: true})
 		e.values(p.elem, elem.UnsafePointer(), 1, l)
 	}
@@ -196,7 +265,7 @@ func (e *encoder) dynamic(p *plan, slot unsafe.Pointer, l level) {
 		return
 	}
 	if l.inKey && l.depth >= maxKeyDepth {
-		fail(fmt.Errorf("%w: the interfaces in a map's key nest over %d deep; use a simpler key", ErrTooLarge, maxKeyDepth-maxDepth))
+		e.refuse(ErrTooLarge, p, slot, fmt.Sprintf("is in a map's key whose interfaces nest over %d deep; use a simpler key", maxKeyDepth-maxDepth))
 	}
 	switch c := e.tag(p, slot); {
 	case c.direct:
@@ -215,30 +284,63 @@ func (c *concrete) cost() cost {
 	return cost(c.plan.size) + referentCost
 }
 
+// tags holds places in defined, by an interface's first word.
+type tags struct {
+	byWord   map[unsafe.Pointer]int
+	lastWord unsafe.Pointer
+	last     int
+}
+
+func (t *tags) find(word unsafe.Pointer) (place int, known bool) {
+	if word == t.lastWord {
+		return t.last, true
+	}
+	if place, known = t.byWord[word]; known {
+		t.lastWord, t.last = word, place
+	}
+	return place, known
+}
+
+// held returns the type that an interface holds.
+func (e *encoder) held(p *plan, slot unsafe.Pointer) *concrete {
+	if i, known := e.tags.find((*interfaceWords)(slot).typ); known {
+		return e.defined[i]
+	}
+	t := heldType(p, slot)
+	c := registry().find(t)
+	if c == nil {
+		if _, err := planOf(t); err != nil {
+			e.refuse(ErrUnsupported, p, slot, "holds a "+t.String()+strings.TrimPrefix(err.Error(), ErrUnsupported.Error()))
+		}
+		e.refuse(ErrUnregistered, p, slot, fmt.Sprintf("holds a %v; give it to object.Register on both sides, or if it is not exported, send its text or a type of your own", t))
+	}
+	return c
+}
+
 // tag writes which type an interface holds.
 func (e *encoder) tag(p *plan, slot unsafe.Pointer) *concrete {
-	word := (*interfaceWords)(slot).typ
-	i, known := e.tags[word]
-	if !known {
-		t := reflect.NewAt(p.typ, slot).Elem().Elem().Type()
-		c := registry().find(t)
-		if c == nil {
-			if _, err := planOf(t); err != nil {
-				fail(fmt.Errorf("a value of type %v: %w", p.typ, err))
-			}
-			fail(fmt.Errorf("%w: %v, as %v; give it to object.Register on both sides, or if it is not exported, send its text or a type of your own", ErrUnregistered, t, p.typ))
+	words := (*interfaceWords)(slot)
+	var c *concrete
+	i, known := e.tags.find(words.typ)
+	if known {
+		c = e.defined[i]
+	} else {
+		c = e.held(p, slot)
+		if i = slices.Index(e.defined, c); i >= 0 {
+			e.tags.byWord[words.typ] = i
 		}
-		if i = slices.Index(e.defined, c); i < 0 {
-			e.charge(c.cost())
-			e.out.number(tagDefine)
-			e.text(c.name)
-			e.text(e.catalog.describe(t).text())
-			e.defined = append(e.defined, c)
-			return c
-		}
-		e.tags[word] = i
 	}
-	e.charge(e.defined[i].cost())
-	e.out.number(uint64(tagFirst + i))
-	return e.defined[i]
+	if e.charge(c.cost()); i < 0 {
+		e.define(c)
+	} else {
+		e.out.number(uint64(tagFirst + i))
+	}
+	return c
+}
+
+func (e *encoder) define(c *concrete) {
+	e.out.number(tagDefine)
+	e.text(c.name)
+	e.text(e.catalog.describe(c.typ).text())
+	e.defined = append(e.defined, c)
 }

@@ -8,7 +8,7 @@ import (
 // The errors about types and data wrap one of these. Test for them with
 // [errors.Is]. A stream that is cut gives io.ErrUnexpectedEOF.
 var (
-	ErrUnsupported  = errors.New("object: the type cannot travel")
+	ErrUnsupported  = errors.New("object: cannot travel")
 	ErrUnregistered = errors.New("object: an interface holds a type that is not registered")
 	ErrMismatch     = errors.New("object: the two sides differ")
 	ErrCorrupt      = errors.New("object: corrupt data")

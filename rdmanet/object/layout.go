@@ -3,7 +3,6 @@ package object
 import (
 	"fmt"
 	"hash/crc32"
-	"io"
 	"reflect"
 	"strings"
 	"sync"
@@ -15,7 +14,8 @@ type layout struct {
 	label       label    // of one value
 	bools       []uint32 // the offset of each
 	description *description
-	preamble    []byte
+	preamble    []byte // of a stream
+	trailer     []byte // of a sealed arena
 }
 
 func (of *layout) tag() typeTag { return typeTag(of.label >> 32) }
@@ -30,16 +30,19 @@ func layoutOf(t reflect.Type) (*layout, error) {
 	if err := fitsArena(t, t.String(), map[reflect.Type]bool{}); err != nil {
 		return nil, err
 	}
-	of := &layout{description: new(catalog).describe(t)}
+	of := &layout{description: (&catalog{inArena: true}).describe(t)}
 	var err error
 	if of.plan, err = planOf(t); err != nil {
 		return nil, err
 	}
-	if of.preamble, err = preamble(arenas, of.description); err != nil {
+	if of.preamble, err = preamble(arenaStream, of.description); err != nil {
+		return nil, err
+	}
+	if of.trailer, err = preamble(sealedArena, of.description); err != nil {
 		return nil, err
 	}
 	// The top bit keeps it from zero, from stringTag, and from most data.
-	of.label = labelOf(typeTag(crc32.ChecksumIEEE(of.preamble[preambleSize:]))|1<<31, uint32(t.Size()))
+	of.label = labelOf(typeTag(crc32.ChecksumIEEE(of.trailer[preambleSize:]))|1<<31, uint32(t.Size()))
 	for _, s := range of.plan.bools {
 		for i := range s.count {
 			of.bools = append(of.bools, uint32(s.offset+i*s.stride))
@@ -55,7 +58,7 @@ func arenaReferenceOf(t reflect.Type) (name string, target reflect.Type) {
 		return "", nil
 	}
 	name, _, _ = strings.Cut(t.Name(), "[")
-	r, ok := reflect.TypeAssert[interface{ target() reflect.Type }](reflect.Zero(t))
+	r, ok := reflect.Zero(t).Interface().(interface{ target() reflect.Type })
 	if !ok {
 		return "", nil
 	}
@@ -72,23 +75,19 @@ func fitsArena(t reflect.Type, path string, checked map[reflect.Type]bool) error
 		return fitsArena(target, path, checked)
 	}
 	switch f, whole := formOf(t); {
-	case whole && (f != formFlat || refusal(t) != ""):
+	case whole && (f != formFlat && f != formLock && f != formZero || refusal(t) != ""):
 		return fmt.Errorf("%w in an arena: %s is a %v; use numbers, object.Ref, object.Slice and object.String", ErrUnsupported, path, t)
 	case t.Size() > maxArena:
 		return fmt.Errorf("%w in an arena: %s is larger than one", ErrUnsupported, path)
 	case t.Kind() == reflect.Array && t.Len() > 0:
 		return fitsArena(t.Elem(), path+"[]", checked)
 	case t.Kind() == reflect.Struct:
-		for field := range t.Fields() {
+		for i := range t.NumField() {
+			field := t.Field(i)
 			if err := fitsArena(field.Type, path+"."+field.Name, checked); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
-}
-
-func (of *layout) readPreamble(r io.Reader) error {
-	_, err := readPreamble(r, arenas, of.description)
-	return err
 }

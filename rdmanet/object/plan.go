@@ -4,9 +4,8 @@ import (
 	"fmt"
 	"maps"
 	"reflect"
-	"strings"
+	"sort"
 	"sync"
-	"time"
 	"unsafe"
 )
 
@@ -19,12 +18,35 @@ type plan struct {
 
 	steps []step // in the order of their offsets; the gaps are padding
 	dense bool   // one flat step covers it all
-	bools []span
+	// byAddress says that it is an error which errors.Is knows only by its address.
+	byAddress bool
+	bools     []span
 	// record, if not zero, is the most bytes that a value with short strings sends.
 	record int
 
-	elem, key *plan // of a pointer, a slice or a map
+	elem, key *plan   // of a pointer, a slice or a map
+	item      *plan   // of an array's elements
+	base      *plan   // of what is left once arrays are taken apart; p itself for all else
+	fields    []field // of a struct, those that travel and have a size
 }
+
+type field struct {
+	name   string
+	offset int
+	plan   *plan
+}
+
+// fieldAt returns the field that has the byte at offset, or nil.
+func (p *plan) fieldAt(offset int) *field {
+	i := sort.Search(len(p.fields), func(i int) bool { return p.fields[i].offset > offset }) - 1
+	if i < 0 || offset >= p.fields[i].offset+p.fields[i].plan.size {
+		return nil
+	}
+	return &p.fields[i]
+}
+
+// plain reports whether a value is known to hold only numbers and strings.
+func (p *plan) plain() bool { return p.dense || p.record > 0 || len(p.steps) == 0 }
 
 type form uint8
 
@@ -37,7 +59,10 @@ const (
 	formMap
 	formInterface
 	formTime
+	formLocation
 	formAddr
+	formLock // is not sent, and so arrives free
+	formZero // is refused unless it is zero
 )
 
 // step is a part of a value.
@@ -108,7 +133,7 @@ func (b *planner) plan(t reflect.Type, path string) *plan {
 		return p
 	}
 	p := &plan{typ: t, array: reflect.SliceOf(t), size: int(t.Size()), index: len(plans.known) + len(b.made)}
-	b.made[t] = p
+	p.base, b.made[t] = p, p
 	if why := refusal(t); why != "" {
 		fail(fmt.Errorf("%w: %s is a %v; %s", ErrUnsupported, path, t, why))
 	}
@@ -117,10 +142,8 @@ func (b *planner) plan(t reflect.Type, path string) *plan {
 		p.steps = []step{{form: f, count: p.size, plan: p}}
 		b.planReferents(p, path)
 	case t.Kind() == reflect.Struct:
-		for field := range t.Fields() {
-			if field.Name != "_" {
-				p.include(b.plan(field.Type, path+"."+field.Name), int(field.Offset))
-			}
+		for _, f := range fieldsOf(t) {
+			p.include(field{name: f.Name, offset: int(f.Offset), plan: b.plan(f.Type, path+"."+f.Name)})
 		}
 	case t.Len() > 0:
 		p.repeat(b.plan(t.Elem(), path+"[]"), t.Len())
@@ -129,30 +152,18 @@ func (b *planner) plan(t reflect.Type, path string) *plan {
 		p.bools = []span{{count: 1, stride: 1}}
 	}
 	p.dense = len(p.steps) == 1 && p.steps[0].form == formFlat && p.steps[0].count == p.size
-	p.record = recordSize(p.steps)
+	p.record, p.byAddress = recordSize(p.steps), matchedByAddress(t)
 	return p
-}
-
-// refusal returns the remedy for a type that cannot travel.
-func refusal(t reflect.Type) string {
-	switch k := t.Kind(); {
-	case k == reflect.Func, k == reflect.Chan, k == reflect.UnsafePointer:
-		return "keep it out of the type that is sent"
-	case k == reflect.Struct && (t.PkgPath() == "internal/poll" || t.PkgPath() == "runtime"): // with handles in integers
-		return "it means nothing in another process"
-	case t == reflect.TypeFor[time.Location]():
-		return "send its name"
-	case t.PkgPath() == "unique" && strings.HasPrefix(t.Name(), "Handle["):
-		return "send its value"
-	}
-	return ""
 }
 
 // formOf returns the form of a type that is one step, and not made of other types' steps.
 func formOf(t reflect.Type) (f form, whole bool) {
+	if f, special := specialForm(t); special {
+		return f, true
+	}
 	switch t.Kind() {
 	case reflect.Struct:
-		return opaqueForm(t)
+		return formFlat, false
 	case reflect.Array:
 		return formArray, false
 	case reflect.String:
@@ -183,23 +194,27 @@ func (b *planner) planReferents(p *plan, path string) {
 }
 
 // include takes in the steps of a field.
-func (p *plan) include(field *plan, offset int) {
-	for _, s := range field.steps {
-		s.offset += offset
+func (p *plan) include(f field) {
+	if f.plan.size > 0 {
+		p.fields = append(p.fields, f)
+	}
+	for _, s := range f.plan.steps {
+		s.offset += f.offset
 		if n := len(p.steps) - 1; n >= 0 && s.form == formFlat && p.steps[n].form == formFlat && p.steps[n].offset+p.steps[n].count == s.offset {
 			p.steps[n].count += s.count
 		} else {
 			p.steps = append(p.steps, s)
 		}
 	}
-	for _, s := range field.bools {
-		s.offset += offset
+	for _, s := range f.plan.bools {
+		s.offset += f.offset
 		p.bools = append(p.bools, s)
 	}
 }
 
 // repeat makes p the plan of an array.
 func (p *plan) repeat(elem *plan, n int) {
+	p.item, p.base = elem, elem.base
 	switch {
 	case elem.dense:
 		p.steps = []step{{form: formFlat, count: p.size}}
@@ -237,6 +252,11 @@ type (
 	}
 	interfaceWords struct{ typ, data unsafe.Pointer }
 )
+
+// heldType returns the type of what is in an interface that is not nil.
+func heldType(p *plan, slot unsafe.Pointer) reflect.Type {
+	return reflect.NewAt(p.typ, slot).Elem().Elem().Type()
+}
 
 // perPlan holds one S for each plan that a stream has met.
 type perPlan[S any] struct {

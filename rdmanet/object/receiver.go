@@ -33,6 +33,7 @@ func NewReceiver[T any](c net.Conn) *Receiver[T] {
 	r := &Receiver[T]{root: new(T)}
 	r.decoder.in = input{conn: c, tap: tap.Of(c)}
 	r.decoder.words = map[holding]unsafe.Pointer{}
+	r.decoder.references = map[uint64]*plan{}
 	r.decoder.bytePlan, _ = planOf(reflect.TypeFor[byte]())
 	r.plan, r.err = planOf(reflect.TypeFor[T]())
 	return r
@@ -75,7 +76,7 @@ func (r *Receiver[T]) greet() error {
 	}
 	d := &r.decoder
 	d.catalog.forget(0)
-	begun, err := readPreamble(d.in.conn, graphs, d.catalog.describe(reflect.TypeFor[T]()))
+	begun, err := readPreamble(d.in.conn, graphStream, d.catalog.describe(reflect.TypeFor[T]()))
 	if begun {
 		r.greeted, r.err = true, err
 	}
@@ -96,12 +97,16 @@ func (d *decoder) receive(p *plan, root unsafe.Pointer, limit cost) error {
 	d.limit, d.spent = limit, max(d.spent, memoryPerByte*cost(d.in.consumed()))
 	err := attempt(func() {
 		start := d.in.byte()
-		if start != startGraph && start != startTree {
+		if start != startGraph && start != startTree && start != startBlocks {
 			corrupt("a value does not start as one")
 		}
 		d.tree = start == startTree
 		d.charge(cost(p.size))
+		if start == startBlocks {
+			d.declared()
+		}
 		d.values(p, root, 1, level{})
+		d.pieces()
 		d.backlog.drain(d.visit)
 		d.finish()
 	})

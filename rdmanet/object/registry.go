@@ -19,7 +19,8 @@ type concrete struct {
 	typ  reflect.Type
 	plan *plan
 	// direct says that an interface's second word is the value, not a pointer to it.
-	direct bool
+	direct   bool
+	mayMerge bool
 }
 
 type typeRegistry struct {
@@ -77,7 +78,7 @@ func (r *typeRegistry) add(t reflect.Type, name string) error {
 		return nil
 	}
 	zero := reflect.Zero(t).Interface()
-	c := &concrete{name: name, typ: t, plan: p, direct: (*interfaceWords)(unsafe.Pointer(&zero)).data == nil}
+	c := &concrete{name: name, typ: t, plan: p, direct: (*interfaceWords)(unsafe.Pointer(&zero)).data == nil, mayMerge: p.mayMerge()}
 	r.byName[name], r.byType[t] = c, c
 	return nil
 }

@@ -112,19 +112,6 @@ func TestFirstSightCostsNoMetadata(t *testing.T) {
 	assert.Less(t, len(encode(t, values)), 8*n+n/100)
 }
 
-func TestInteriorPointersAndOverlapsBecomeCopies(t *testing.T) {
-	type all struct {
-		whole, same, part []int
-		element           *int
-	}
-	s := make([]int, 3, 10)
-	copy(s, []int{1, 2, 3})
-	got := roundTrip(t, all{whole: s, same: s, part: s[:2], element: &s[0]})
-	got.whole[0] = 9
-	assert.Equal(t, all{whole: []int{9, 2, 3}, same: []int{9, 2, 3}, part: []int{1, 2}, element: new(1)}, got)
-	assert.Equal(t, 3, cap(got.whole))
-}
-
 func TestAppendLeavesNeighboursAlone(t *testing.T) {
 	got := roundTrip(t, [][]int{{1}, {2}, {3}, {4}, {}, nil})
 	for i := range got {

@@ -10,20 +10,21 @@ import (
 
 // Seal returns the arena as bytes for [Open], in place. They end with the
 // description of T, for which the arena needs room. They are valid until the arena
-// is next changed; then seal it again.
+// is next changed; then seal it again. Since they are the arena's own memory, it
+// refuses an arena in which a lock is held.
 func Seal[T any](a *Arena, root Ref[T]) ([]byte, error) {
 	of, err := layoutOf(reflect.TypeFor[T]())
 	if err != nil {
 		return nil, err
 	}
-	b, err := a.block(root.at, of)
+	b, err := a.block(root.at, of, sealedArena)
 	if err != nil {
 		return nil, err
 	}
-	if len(of.preamble) > cap(b)-len(b) {
-		return nil, fmt.Errorf("%w: sealing needs %d bytes, and the arena has %d free; make a larger one", ErrTooLarge, len(of.preamble), cap(b)-len(b))
+	if len(of.trailer) > cap(b)-len(b) {
+		return nil, fmt.Errorf("%w: sealing needs %d bytes, and the arena has %d free; make a larger one", ErrTooLarge, len(of.trailer), cap(b)-len(b))
 	}
-	return append(b, of.preamble...), nil
+	return append(b, of.trailer...), nil
 }
 
 // Open returns the arena in bytes that start with those from [Seal], and its root.
@@ -55,7 +56,7 @@ func (of *layout) checkSealed(b []byte) (size int, root place, err error) {
 	if size, root, err = readHeader(&header); err != nil {
 		return 0, 0, err
 	}
-	err = of.readPreamble(bytes.NewReader(b[min(size, len(b)):]))
+	_, err = readPreamble(bytes.NewReader(b[min(size, len(b)):]), sealedArena, of.description)
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		err = cut
 	}

@@ -3,7 +3,6 @@ package object
 import (
 	"fmt"
 	"math"
-	"unsafe"
 )
 
 // seen numbers the referents of one type in the value that is being sent.
@@ -11,91 +10,113 @@ import (
 // It is a chained hash table in which neighbours in memory get neighbouring
 // chains. Things that were allocated together tend to be walked together, so the
 // table is then used in order, where a mixing hash would miss the cache each time.
-// The value keeps its referents alive, and the heap does not move them.
+// Entries are chained only once one is looked for, which in a value without
+// repeats is never. The value keeps its referents alive, and the heap does not move them.
 type seen struct {
 	chains  []uint32 // the number of the first entry, plus one
 	entries []sighting
-	idle    uint8 // values in a row for which the table was far too large
+	chained int // of entries
+	// repeating says that the last reference was a repeat, so the next is looked for first.
+	repeating bool
+	idle      idleness
 }
 
 type sighting struct {
 	address uintptr
-	length  uint32
+	length  extent
 	next    uint32
 }
+
+// extent tells apart the slices that start at one address. It is zero for all else.
+type extent uint32
+
+// unrepeatable is the extent of a slice that a repeat could not stand for.
+const unrepeatable extent = math.MaxUint32
 
 const (
 	minChains    = 64
 	maxReferents = 1 << 30
+	golden       = 0x9e3779b97f4a7c15
 )
 
-func (s *seen) chain(address uintptr, length uint32) *uint32 {
-	const pageBits, golden = 12, 0x9e3779b97f4a7c15
-	page := (uint64(address>>pageBits)<<4 + uint64(address&15) + uint64(length)<<40) * golden >> 32
-	return &s.chains[(uintptr(page)+address&(1<<pageBits-1)>>4)&uintptr(len(s.chains)-1)]
+func (s *seen) chain(address uintptr, length extent) *uint32 {
+	page := (uint64(address>>pageShift)<<4 + uint64(address&15) + uint64(length)<<40) * golden >> 32
+	return &s.chains[(uintptr(page)+address%pageSize>>4)&uintptr(len(s.chains)-1)]
 }
 
-// find returns the number of a referent that has been seen, and otherwise notes it.
-func (s *seen) find(address uintptr, n int) (number uint32, repeated bool) {
-	if len(s.entries) >= len(s.chains)/2 {
+// add gives a referent the next number.
+func (s *seen) add(address uintptr, length extent) {
+	if len(s.entries) == cap(s.entries) {
 		s.grow()
 	}
-	length := uint32(min(uint64(n), math.MaxUint32)) // at which lengths cannot be told apart
-	chain := s.chain(address, length)
-	for i := *chain; i != 0 && length != math.MaxUint32; {
-		e := &s.entries[i-1]
-		if e.address == address && e.length == length {
-			return i - 1, true
-		}
-		i = e.next
-	}
-	s.entries = append(s.entries, sighting{address: address, length: length, next: *chain})
-	*chain = uint32(len(s.entries))
-	return 0, false
-}
-
-// fetch loads the start of each pointer's chain, and returns a sum of what it read.
-func (s *seen) fetch(pointers []unsafe.Pointer) byte {
-	if len(s.entries) == 0 {
-		return 0
-	}
-	var sum uint32
-	for _, at := range pointers {
-		sum += *s.chain(uintptr(at), 0)
-	}
-	for _, at := range pointers {
-		sum += s.entries[max(*s.chain(uintptr(at), 0), 1)-1].next
-	}
-	return byte(sum)
+	s.entries = append(s.entries, sighting{address: address, length: length})
 }
 
 func (s *seen) grow() {
 	if len(s.entries) >= maxReferents {
 		fail(fmt.Errorf("%w: over %d referents of one type; send the value in parts", ErrTooLarge, len(s.entries)))
 	}
-	s.chains = make([]uint32, max(minChains, 2*len(s.chains)))
-	s.entries = append(make([]sighting, 0, len(s.chains)/2), s.entries...)
-	for i := range s.entries {
+	s.entries = append(make([]sighting, 0, max(minChains/2, 2*len(s.entries))), s.entries...)
+}
+
+// find returns the number of a referent that has been added.
+func (s *seen) find(address uintptr, length extent) (number uint32, found bool) {
+	if length == unrepeatable || len(s.entries) == 0 {
+		return 0, false
+	}
+	if s.chained < len(s.entries) {
+		s.chainAll()
+	}
+	for i := *s.chain(address, length); i != 0; {
+		e := &s.entries[i-1]
+		if e.address == address && e.length == length {
+			return i - 1, true
+		}
+		i = e.next
+	}
+	return 0, false
+}
+
+func (s *seen) chainAll() {
+	if len(s.chains) < 2*cap(s.entries) {
+		s.chains, s.chained = make([]uint32, 2*cap(s.entries)), 0
+	}
+	for i := s.chained; i < len(s.entries); i++ {
 		e := &s.entries[i]
 		chain := s.chain(e.address, e.length)
 		e.next, *chain = *chain, uint32(i+1)
 	}
+	s.chained = len(s.entries)
 }
 
-// reset empties the table in time proportional to its entries, and frees it once
-// it has long been too large.
+// reset empties the table in time proportional to its entries.
 func (s *seen) reset() {
-	const sparse, patience = 32, 16
-	if len(s.entries) >= len(s.chains)/sparse {
-		clear(s.chains)
-		s.entries, s.idle = s.entries[:0], 0
-		return
-	}
-	for _, e := range s.entries {
-		*s.chain(e.address, e.length) = 0
-	}
-	s.entries = s.entries[:0]
-	if s.idle++; s.idle > patience && len(s.chains) > sparse*minChains {
+	switch {
+	case s.idle.tooLong(len(s.entries), cap(s.entries)):
 		*s = seen{}
+	case s.chained > len(s.chains)/sparse:
+		clear(s.chains)
+	default:
+		for _, e := range s.entries[:s.chained] {
+			*s.chain(e.address, e.length) = 0
+		}
 	}
+	s.entries, s.chained, s.repeating = s.entries[:0], 0, false
+}
+
+// sparse is how many times larger than its contents a table is when it is far too large.
+const sparse = 32
+
+// idleness counts the values in a row for which a table was far too large.
+type idleness uint8
+
+// tooLong counts a value, and reports whether the table should now be freed.
+func (i *idleness) tooLong(used, room int) bool {
+	const patience, small = 16, 2048
+	if room <= small || used >= room/sparse {
+		*i = 0
+		return false
+	}
+	*i++
+	return *i > patience
 }

@@ -14,8 +14,9 @@ import (
 // Sender sends values of type T to a [Receiver]. It is safe for concurrent use,
 // but its fields must not change during a Send.
 type Sender[T any] struct {
-	// Tree switches the detection of repeats off, which is faster. What is
-	// shared then arrives as separate copies, and a cycle ends in [ErrTooLarge].
+	// Tree says that sharing does not matter, which is faster. Every pointer, slice
+	// and map then arrives with a copy of its own, whether it repeats another, overlaps
+	// it or leads into it. A cycle ends in [ErrTooLarge].
 	Tree bool
 	// MaxSize is the most memory, in bytes, that one value may take at the
 	// receiver. Zero means [DefaultMaxSize].
@@ -23,7 +24,6 @@ type Sender[T any] struct {
 
 	mu      sync.Mutex
 	err     error
-	plan    *plan
 	encoder encoder
 	root    *T
 }
@@ -32,10 +32,12 @@ type Sender[T any] struct {
 // has one receiver, and the two last as long as each other.
 func NewSender[T any](c net.Conn) *Sender[T] {
 	s := &Sender[T]{root: new(T)}
-	s.encoder.out = output{conn: c, tap: tap.Of(c)}
-	s.encoder.tags = map[unsafe.Pointer]int{}
-	if s.plan, s.err = planOf(reflect.TypeFor[T]()); s.err == nil {
-		s.encoder.out.preamble, s.err = preamble(graphs, s.encoder.catalog.describe(reflect.TypeFor[T]()))
+	e, t := &s.encoder, reflect.TypeFor[T]()
+	e.name, e.root = t.String(), unsafe.Pointer(s.root)
+	e.out = output{conn: c, tap: tap.Of(c)}
+	e.tags.byWord, e.zones.numbers = map[unsafe.Pointer]int{}, map[zone]int{}
+	if e.plan, s.err = planOf(t); s.err == nil {
+		e.out.preamble, s.err = preamble(graphStream, e.catalog.describe(t))
 	}
 	return s
 }
@@ -44,45 +46,73 @@ func NewSender[T any](c net.Conn) *Sender[T] {
 // may until it returns.
 //
 // If T cannot travel, no byte is sent. If only v cannot, because of its size or of
-// what an interface holds, the receiver sees nothing of it and the stream goes on.
+// what a field holds, the receiver sees nothing of it and the stream goes on.
 // An error of the connection ends the stream.
 func (s *Sender[T]) Send(v T) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.err != nil || s.plan == nil {
+	if s.err != nil || s.encoder.plan == nil {
 		return cmp.Or(s.err, errUnmade)
 	}
 	var zero T
 	*s.root = v
-	err := s.encoder.send(s.plan, unsafe.Pointer(s.root), s.Tree, limitOf(s.MaxSize))
+	err := s.encoder.send(s.Tree, limitOf(s.MaxSize))
 	*s.root, s.err = zero, s.encoder.out.err
 	return err
 }
 
-func (e *encoder) send(p *plan, root unsafe.Pointer, tree bool, limit cost) error {
-	defer e.forget()
-	defer e.out.drop() // the ring, even after a panic
-	e.tree, e.limit, e.spent = tree, limit, max(e.spent, memoryPerByte*cost(e.out.sent))
-	if err := attempt(func() { e.charge(cost(p.size)) }); err != nil {
+// send writes the value as it walks it, which is all that most values need. At the
+// first two referents that overlap it withdraws the value, surveys it, and starts again.
+func (e *encoder) send(tree bool, limit cost) error {
+	e.tree, e.limit = tree, limit
+	start := byte(startGraph)
+	if tree {
+		start = startTree
+	}
+	err := e.write(start, nil)
+	if e.out.err != nil {
+		return e.out.err
+	}
+	if !errors.Is(err, errOverlap) {
 		return err
 	}
-	start, described, defined := e.out.sent, len(e.catalog.numbers), len(e.defined)
+	defer func() { e.surveyed, e.blocks = false, nil }()
+	s := survey{name: e.name}
+	if err := attempt(func() {
+		s.run(e.plan, e.root)
+		e.surveyed, e.blocks = true, s.blocks()
+	}); err != nil {
+		return err
+	}
+	return e.write(startBlocks, s.held)
+}
+
+// write sends the value or withdraws it. held is for startBlocks.
+func (e *encoder) write(start byte, held []*concrete) error {
+	defer e.forget()
+	defer e.out.drop() // the ring, even after a panic
+	e.spent = max(e.spent, memoryPerByte*cost(e.out.sent))
+	if err := attempt(func() { e.charge(cost(e.plan.size)) }); err != nil {
+		return err
+	}
+	sent, described, defined, zones := e.out.sent, len(e.catalog.types), len(e.defined), len(e.zones.numbers)
 	err := attempt(func() {
-		if tree {
-			e.out.byte(startTree)
-		} else {
-			e.out.byte(startGraph)
+		if e.out.byte(start); start == startBlocks {
+			e.declare(held)
 		}
-		e.values(p, root, 1, level{})
+		e.values(e.plan, e.root, 1, level{})
+		e.pieces()
 		e.backlog.drain(e.visit)
 		e.finish()
 	})
 	switch {
 	case err == nil, e.out.err != nil:
-	case e.out.sent == start:
+	case e.out.sent == sent:
+		e.zones.forget(zones)
 		e.catalog.forget(described)
 		e.defined = e.defined[:defined]
-		clear(e.tags)
+		clear(e.tags.byWord)
+		e.tags.lastWord = nil
 	default:
 		err = errors.Join(err, attempt(func() {
 			e.out.mark(withdrawn)

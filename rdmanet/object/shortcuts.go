@@ -115,7 +115,7 @@ const lookahead = 64
 func (e *encoder) leaves(p *plan, pointers []unsafe.Pointer, l level) {
 	for ; len(pointers) > lookahead; pointers = pointers[lookahead:] {
 		if scattered(pointers[:lookahead]) && p.elem.size > 0 {
-			e.fetch(p, pointers[:lookahead])
+			e.fetch(pointers[:lookahead])
 		}
 		e.someLeaves(p, pointers[:lookahead], l)
 	}
@@ -129,29 +129,27 @@ func scattered(pointers []unsafe.Pointer) bool {
 
 // fetch loads what the walk will need. These loads do not depend on each other, so
 // their cache misses overlap, while the walk would wait for each in turn.
-func (e *encoder) fetch(p *plan, pointers []unsafe.Pointer) {
+func (e *encoder) fetch(pointers []unsafe.Pointer) {
 	var sum byte
 	for _, at := range pointers {
 		if at != nil {
 			sum += *(*byte)(at)
 		}
 	}
-	if !e.tree {
-		sum += e.seen.of(p).fetch(pointers)
-	}
-	e.fetched = sum
+	e.fetched = sum + byte(e.claims.fetch(pointers))
 }
 
 func (e *encoder) someLeaves(p *plan, pointers []unsafe.Pointer, l level) {
 	o, size, each, table := &e.out, p.elem.size, p.pointerCost(), e.seen.of(p)
 	for _, at := range pointers {
-		if at == nil || o.run == 0 || o.run == math.MaxUint8 || e.cost+each > e.limit {
+		if at == nil || o.run == 0 || o.run == math.MaxUint8 || e.cost+each > e.limit || e.surveyed {
 			e.pointer(p, at, l)
 			continue
 		}
 		if !e.tree {
-			if number, repeated := table.find(uintptr(at), 0); repeated {
-				e.repeat(number)
+			if !table.repeating && e.claims.claimNear(uintptr(at), uintptr(size)) {
+				table.add(uintptr(at), 0)
+			} else if e.repeats(p, table, sliceWords{data: at}, 0, size) {
 				continue
 			}
 		}

@@ -104,6 +104,27 @@ func TestOnEachTransport(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, n testnet.Network) { n.RequireTransport(t, reflectHere(t, n, func() {})) })
 }
 
+// The overlap comes last, so much of the value is in the ring when it starts again.
+func TestALateOverlapOnEachTransport(t *testing.T) {
+	type late struct {
+		Rows []string
+		Knot *knot
+	}
+	onEachTransport(t, func(t *testing.T, n testnet.Network) {
+		client, server := n.Pair(t)
+		s, r := object.NewSender[*late](client), object.NewReceiver[*late](server)
+		for seed := range uint64(6) {
+			sent := &late{slices.Repeat([]string{string(testnet.Payload{Seed: seed, Size: 1000}.Bytes())}, 1<<(2*seed)), newKnot(seed, 20, 1)}
+			var sending sync.WaitGroup
+			sending.Go(func() { assert.NoError(t, s.Send(sent)) })
+			got := must(r.Receive())
+			sending.Wait()
+			assert.Empty(t, new(aliasing).compare(sent, got))
+		}
+		n.RequireTransport(t, client)
+	})
+}
+
 func TestValuesFollowAStreamToTCP(t *testing.T) {
 	leak.Check(t)
 	defer rdmanet.Resume(rdmanet.SharedMemory)
