@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"runtime"
+	"slices"
 	"time"
 
 	"github.com/go-rdma/rdma/internal/sock"
@@ -35,7 +36,7 @@ func (e *Endpoint) hangUp() {
 		e.output.writer.Wait()
 		var head [headerSize]byte
 		(&header{kind: frameGoodbye}).encode(&head)
-		unsaid = append(e.output.unwritten, head[:]...)
+		unsaid = slices.Concat(e.output.unwritten, head[:])
 		n, _ := e.conn.Write(unsaid)
 		unsaid = unsaid[n:]
 	}()
