@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
@@ -20,24 +21,22 @@ const (
 
 // barrier runs on a tree. A rank arrives at its parent once its children have
 // arrived, and rank 0 releases them all the way down. Barriers count from one, so a
-// message can be repeated. A loss is told to all neighbours in the tree, and by
-// them to theirs.
+// message can be repeated. Every rank hears of a loss, with the last barrier that
+// somebody had passed. All had arrived at that one, so it holds, and later ones fail.
 type barrier struct {
 	group  *Group
 	turn   chan struct{} // held by the caller
-	passed uint64        // its own
+	passed atomic.Uint64 // by this rank
+	broken error         // what the next barrier has failed with for good; under turn
 
 	mu      sync.Mutex
 	changed chan struct{}
 	heard   map[Rank]uint64 // the last barrier that a child arrived at, or the parent released
-	loss    *LostError
-	from    uint64        // the first barrier that the loss breaks
-	told    chan struct{} // closed when the neighbours know
 }
 
 func (b *barrier) init(g *Group) {
 	b.group, b.heard = g, map[Rank]uint64{}
-	b.turn, b.changed, b.told = make(chan struct{}, 1), make(chan struct{}, 1), make(chan struct{})
+	b.turn, b.changed = make(chan struct{}, 1), make(chan struct{}, 1)
 }
 
 func (b *barrier) parent() Rank { return (b.group.Rank() - 1) / fanOut }
@@ -68,104 +67,110 @@ func (g *Group) Barrier(ctx context.Context) error {
 	if err := cmp.Or(g.closedError(), g.operations.await(ctx)); err != nil {
 		return err
 	}
-	err := b.pass(ctx, b.passed+1)
-	if lost, ok := errors.AsType[*LostError](err); ok {
-		// Were this rank to exit before the others know, they would name it instead.
-		lost = b.breakFrom(b.passed+1, lost)
-		select {
-		case <-b.told:
-		case <-ctx.Done():
-		}
-		return lost
+	if b.broken != nil {
+		return b.broken
 	}
-	if err != nil {
+	if err := g.blame(ctx, b.pass(ctx, b.passed.Load()+1)); err != nil {
+		if errors.Is(err, ErrRankLost) {
+			b.broken = err
+		}
 		return err
 	}
-	b.passed++
 	return g.operations.report()
 }
 
 func (b *barrier) pass(ctx context.Context, number uint64) error {
-	g := b.group
 	if err := b.await(ctx, number, b.children()); err != nil {
 		return err
 	}
-	if g.Rank() != 0 {
-		// A parent that has released this rank may leave before it answers.
-		if _, err := g.call(ctx, b.parent(), &message.Request{Op: message.Arrive, A: number}); err != nil && !errors.Is(err, ErrRankLost) {
+	if b.group.Rank() != 0 {
+		if err := b.tell(ctx, b.parent(), message.Arrive, number); err != nil {
 			return err
 		}
 		if err := b.await(ctx, number, []Rank{b.parent()}); err != nil {
 			return err
 		}
 	}
-	b.tell(b.children(), message.Request{Op: message.Release, A: number})
+	b.passed.Store(number)
+	var releases sync.WaitGroup
+	for _, child := range b.children() {
+		goIn(&releases, func() { _ = b.tell(b.group.ctx, child, message.Release, number) })
+	}
+	releases.Wait()
 	return nil
 }
 
-// tell ignores a rank that is lost, which the next barrier finds. If this rank lacks
-// the means to connect, it tries again, since the other would wait for ever.
-func (b *barrier) tell(ranks []Rank, q message.Request) {
-	var all sync.WaitGroup
-	for _, r := range ranks {
-		all.Go(func() {
-			for {
-				_, err := b.group.call(context.Background(), r, &q)
-				if err == nil || errors.Is(err, ErrRankLost) || sleep(b.group.ctx, probeEvery) != nil {
-					return
-				}
-			}
-		})
+// tell ignores a rank that is absent, since one that has passed may leave before it
+// answers. If this rank cannot connect, it tries again, or the other would wait for ever.
+func (b *barrier) tell(ctx context.Context, rank Rank, op message.Op, number uint64) error {
+	for {
+		_, _, err := b.group.request(ctx, rank, &message.Request{Op: op, A: number})
+		if _, absent := absentRank(err); err == nil || absent {
+			return nil
+		}
+		if ended := b.group.closedError(); ended != nil {
+			return ended
+		}
+		if op == message.Arrive && errors.Is(err, ErrUnreachable) {
+			return err // the next call goes on with this barrier
+		}
+		if err := sleep(ctx, probeEvery); err != nil {
+			return err
+		}
 	}
-	all.Wait()
 }
 
-// missing returns those of the ranks that have not been heard from, and why they never will be.
-func (b *barrier) missing(number uint64, ranks []Rank) ([]Rank, error) {
+// missing returns those of the ranks that have not been heard from.
+func (b *barrier) missing(number uint64, ranks []Rank) []Rank {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	ranks = slices.DeleteFunc(ranks, func(r Rank) bool { return b.heard[r] >= number })
-	if len(ranks) > 0 && b.loss != nil && b.from <= number {
-		return ranks, b.loss
-	}
-	return ranks, nil
+	return slices.DeleteFunc(ranks, func(r Rank) bool { return b.heard[r] >= number })
 }
 
 func (b *barrier) await(ctx context.Context, number uint64, ranks []Rank) error {
+	g := b.group
 	ticker := time.NewTicker(probeEvery)
 	defer ticker.Stop()
-	for lost := map[Rank]error{}; ; {
-		var err error
-		if ranks, err = b.missing(number, ranks); err != nil || len(ranks) == 0 {
-			return err
+	for absent := map[Rank]error{}; ; {
+		if first, ok := g.losses.first(); ok {
+			if number <= max(g.losses.lastPassed(), b.released()) {
+				return nil
+			}
+			return absentError{Rank(first.Blamed)}
+		}
+		if ranks = b.missing(number, ranks); len(ranks) == 0 {
+			return nil
 		}
 		for _, r := range ranks {
-			if lost[r] != nil {
-				return lost[r]
+			if absent[r] != nil {
+				return absent[r]
 			}
 		}
 		select {
 		case <-b.changed:
 		case <-ticker.C:
 			for _, r := range ranks {
-				lost[r] = b.group.peers.probe(r)
+				absent[r] = g.peers.monitor(r)
 			}
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-b.group.ctx.Done():
-			return b.group.closedError()
+		case <-g.ctx.Done():
+			return g.closedError()
 		}
 	}
 }
 
-func (b *barrier) hear(from Rank, q *message.Request) {
-	if q.Op == message.Break {
-		_ = b.breakFrom(q.A, b.group.peers.lose(lostAsToldBy(q.B, from)))
-		return
-	}
+// released returns the last barrier that the parent has released.
+func (b *barrier) released() uint64 {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.heard[from] = max(b.heard[from], q.A)
+	return b.heard[b.parent()]
+}
+
+func (b *barrier) hear(from Rank, number uint64) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.heard[from] = max(b.heard[from], number)
 	b.signal()
 }
 
@@ -174,29 +179,4 @@ func (b *barrier) signal() {
 	case b.changed <- struct{}{}:
 	default:
 	}
-}
-
-// breakFrom returns the first loss that this rank has learnt of.
-func (b *barrier) breakFrom(number uint64, loss *LostError) *LostError {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.loss != nil {
-		b.from = min(b.from, number)
-		b.signal()
-		return b.loss
-	}
-	b.loss, b.from = loss, number
-	b.signal()
-	neighbours := b.children()
-	if b.group.Rank() != 0 {
-		neighbours = append(neighbours, b.parent())
-	}
-	neighbours = slices.DeleteFunc(neighbours, func(r Rank) bool { return r == loss.Rank })
-	if !b.group.spawn(func() {
-		b.tell(neighbours, message.Request{Op: message.Break, A: number, B: uint64(loss.Rank)})
-		close(b.told)
-	}) {
-		close(b.told)
-	}
-	return loss
 }

@@ -3,7 +3,6 @@ package pgas
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
@@ -11,26 +10,39 @@ import (
 )
 
 // call has any rank, this one too, carry a request out.
-func (g *Group) call(ctx context.Context, rank Rank, q *message.Request) (reply message.Reply, err error) {
+func (g *Group) call(ctx context.Context, rank Rank, q *message.Request) (message.Reply, error) {
+	reply, sent, err := g.request(ctx, rank, q)
+	if err == nil {
+		return reply, nil
+	}
+	if sent && !q.Op.Repeatable() {
+		ctx = context.Background() // its error would say that nothing has changed
+	}
+	return reply, g.blame(ctx, err)
+}
+
+// request is call without the search for the rank to blame.
+func (g *Group) request(ctx context.Context, rank Rank, q *message.Request) (reply message.Reply, sent bool, err error) {
 	switch {
 	case g.ctx.Err() != nil:
-		return reply, g.closedError()
+		return reply, false, g.closedError()
 	case ctx.Err() != nil:
-		return reply, ctx.Err()
+		return reply, false, ctx.Err()
 	case len(q.Key)+len(q.Value) > MaxElementSize && q.Op != message.Directory && q.Op != message.Create, len(q.Expect) > MaxElementSize:
-		return reply, fmt.Errorf("%w: a key and its value have more than %d bytes; use Malloc, and store the address", ErrOutOfRange, MaxElementSize)
+		return reply, false, fmt.Errorf("%w: a key and its value have more than %d bytes; use Malloc, and store the address", ErrOutOfRange, MaxElementSize)
 	case rank == g.Rank():
 		if reply = g.store.Do(q); reply.Status == message.Closed {
-			return reply, ErrClosed
+			return reply, false, ErrClosed
 		}
-		return reply, errorOf(rank, q, &reply)
+		return reply, false, errorOf(rank, q, &reply)
 	}
 	p, err := g.peers.acquire(ctx, rank)
 	if err != nil {
-		return reply, err
+		return reply, false, err
 	}
 	defer p.release()
-	return p.call(ctx, q)
+	reply, err = p.call(ctx, q)
+	return reply, true, err
 }
 
 func (p *peer) call(ctx context.Context, q *message.Request) (message.Reply, error) {
@@ -52,7 +64,7 @@ func (p *peer) call(ctx context.Context, q *message.Request) (message.Reply, err
 		return message.Reply{}, err
 	}
 	if err != nil {
-		return message.Reply{}, p.failure(err)
+		return message.Reply{}, p.failure(ctx, err)
 	}
 	reply, ok := message.ParseReply(b)
 	if !ok {
@@ -62,32 +74,28 @@ func (p *peer) call(ctx context.Context, q *message.Request) (message.Reply, err
 	if l.awaitSent(context.Background()) == nil {
 		l.recycle()
 	}
-	err = errorOf(p.rank, q, &reply)
-	if lost, ok := errors.AsType[*LostError](err); ok {
-		return reply, p.peers.lose(lost)
-	}
-	return reply, err
+	return reply, errorOf(p.rank, q, &reply)
 }
 
-// serve answers one rank's requests in order, until its connection ends.
-func (g *Group) serve(e *rma.Endpoint, from Rank) {
-	defer g.space.forget(e)
+// serve answers one rank's requests in order, until its session ends.
+func (g *Group) serve(s *session) {
+	e := s.endpoint
 	for l := newLetter(); l.expect(e, 0, rma.Mask(restBit)) == nil; l.trim() {
 		b, err := l.await(context.Background(), e)
 		if err != nil {
 			return
 		}
 		q, ok := message.ParseRequest(b)
-		if !ok {
+		if !ok || s.ctx.Err() != nil {
 			return
 		}
 		if q.Op == message.Copy {
-			if err = g.serveCopy(e, l, &q); err != nil {
+			if err = g.serveCopy(s, l, &q); err != nil {
 				return
 			}
 			continue
 		}
-		if l.answer(e, l.tag, g.execute(e, from, &q)) != nil {
+		if l.answer(e, l.tag, g.execute(s, &q)) != nil {
 			return
 		}
 	}
@@ -100,17 +108,17 @@ func (l *letter) answer(e *rma.Endpoint, tag rma.Tag, reply message.Reply) error
 	return l.awaitSent(context.Background())
 }
 
-func (g *Group) execute(e *rma.Endpoint, from Rank, q *message.Request) message.Reply {
+func (g *Group) execute(s *session, q *message.Request) message.Reply {
 	switch q.Op {
 	case message.Resolve:
-		return g.resolve(e, offset(q.A))
+		return g.resolve(s.endpoint, offset(q.A))
 	case message.Directory:
 		if !g.roster.receive(q.Value, g.Size()) {
 			return message.Failure("the directory came twice, or has the wrong length")
 		}
 		return message.Reply{}
-	case message.Arrive, message.Release, message.Break:
-		g.barrier.hear(from, q)
+	case message.Arrive, message.Release:
+		g.barrier.hear(s.from, q.A)
 		return message.Reply{}
 	default:
 		return g.store.Do(q)

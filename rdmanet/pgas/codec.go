@@ -54,7 +54,8 @@ func describe(t reflect.Type, path string, used []bool) (string, error) {
 		return fmt.Sprintf("[%d]%s", t.Len(), elem), err
 	case k == reflect.Struct:
 		var fields []string
-		for f := range t.Fields() {
+		for i := range t.NumField() {
+			f := t.Field(i)
 			part := used[f.Offset:][:f.Type.Size()]
 			text, err := describe(f.Type, path+"."+f.Name, part)
 			if err != nil {

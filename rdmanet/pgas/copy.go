@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
-	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
 // Copy starts to copy size bytes between any two global addresses. Each range must
@@ -106,7 +105,7 @@ func (g *Group) copy(ctx context.Context, dst, src Addr, size int, hurry bool) e
 // wait for each other. So it waits only a while, and this rank lets go in between.
 func (g *Group) delegate(dst, src Addr, size int) error {
 	for patience := 10 * time.Millisecond; ; patience = min(2*patience, time.Second) {
-		reply, err := g.call(context.Background(), src.Rank(), &message.Request{
+		reply, _, err := g.request(context.Background(), src.Rank(), &message.Request{
 			Op: message.Copy, ID: uint64(size), A: uint64(dst), B: uint64(src),
 			Key: message.AppendWords(nil, uint64(patience+rand.N(patience))),
 		})
@@ -117,17 +116,17 @@ func (g *Group) delegate(dst, src Addr, size int) error {
 }
 
 // serveCopy holds up no other request: unless it can copy at once, it starts a goroutine.
-func (g *Group) serveCopy(e *rma.Endpoint, l *letter, q *message.Request) error {
-	dst, src, size, tag := Addr(q.A), Addr(q.B), int(min(q.ID, math.MaxInt)), l.tag
+func (g *Group) serveCopy(s *session, l *letter, q *message.Request) error {
+	e, dst, src, size, tag := s.endpoint, Addr(q.A), Addr(q.B), int(min(q.ID, math.MaxInt)), l.tag
 	if src.Rank() != g.Rank() || len(q.Key) != 8 {
 		return errMalformed
 	}
-	if err := g.copy(g.ctx, dst, src, size, true); !errors.Is(err, errMustWait) {
+	if err := g.copy(s.ctx, dst, src, size, true); !errors.Is(err, errMustWait) {
 		return l.answer(e, tag, replyFor(err))
 	}
 	patience := time.Duration(binary.LittleEndian.Uint64(q.Key))
-	g.spawn(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
+	goIn(&s.copies, func() {
+		ctx, cancel := context.WithTimeout(s.ctx, patience)
 		defer cancel()
 		err := g.copy(ctx, dst, src, size, false)
 		reply := replyFor(err)

@@ -22,27 +22,56 @@ var (
 	ErrNoContainer  = errors.New("pgas: no such container; it may have been destroyed")
 	ErrNoElement    = errors.New("pgas: the element is not in the list")
 	ErrRankLost     = errors.New("pgas: a rank is lost")
+	ErrUnreachable  = errors.New("pgas: the connection to a running rank has failed")
 	ErrClosed       = errors.New("pgas: use of a closed group")
 )
 
 // LostError says that a rank has died, closed its group or stopped answering. It
 // wraps [ErrRankLost]. The operation that got it may or may not have taken effect.
+// By then every rank has shut the lost one out of its memory.
 type LostError struct {
-	Rank  Rank
-	cause error
+	// Rank is one that has failed, never one that left after it had got a LostError.
+	Rank Rank
+	// Missing is the rank that the call needed. That is Rank, or one that has gone since.
+	Missing Rank
+	cause   string
 }
 
-func (e *LostError) Error() string { return fmt.Sprintf("pgas: rank %d is lost: %v", e.Rank, e.cause) }
+func (e *LostError) Error() string {
+	if e.Missing != e.Rank {
+		return fmt.Sprintf("pgas: rank %d is lost, and rank %d has gone since", e.Rank, e.Missing)
+	}
+	return fmt.Sprintf("pgas: rank %d is lost: %s", e.Rank, e.cause)
+}
 
 // Unwrap returns [ErrRankLost].
 func (e *LostError) Unwrap() error { return ErrRankLost }
 
-func lostAsToldBy(rank uint64, teller Rank) *LostError {
-	return &LostError{Rank: Rank(rank), cause: fmt.Errorf("rank %d says so", teller)}
+func lostError(l message.Loss) *LostError {
+	e := &LostError{Rank: Rank(l.Blamed), Missing: Rank(l.Rank), cause: "it has died or closed its group"}
+	if l.Silent {
+		e.cause = "it has not answered within Config.Timeout"
+	}
+	return e
+}
+
+// absentError is what this rank has found by itself: that a rank is gone or on the
+// list of losses. No program sees it. Group.blame makes a LostError of it.
+type absentError struct{ rank Rank }
+
+func (e absentError) Error() string { return fmt.Sprintf("pgas: rank %d is absent", e.rank) }
+
+func absentRank(err error) (rank Rank, ok bool) {
+	e, ok := err.(absentError) //nolint:errorlint // It is never wrapped.
+	return e.rank, ok
+}
+
+func unreachable(rank Rank, why error) error {
+	return fmt.Errorf("%w: rank %d: %w; check the network between the two", ErrUnreachable, rank, why)
 }
 
 func garbled(rank Rank) error {
-	return fmt.Errorf("pgas: rank %d gave a malformed reply; run the same version on all ranks", rank)
+	return fmt.Errorf("pgas: rank %d gave a malformed reply; all ranks must be upgraded together", rank)
 }
 
 // errorOf returns nil for the statuses that are answers.
@@ -63,9 +92,11 @@ func errorOf(rank Rank, q *message.Request, r *message.Reply) error {
 	case message.NoElement:
 		return ErrNoElement
 	case message.Lost:
-		return lostAsToldBy(r.A, rank)
+		return absentError{Rank(r.A)}
 	case message.Closed:
-		return &LostError{Rank: rank, cause: errors.New("it has closed its group")}
+		return absentError{rank}
+	case message.Unreachable:
+		return fmt.Errorf("%w: on rank %d: %.300q", ErrUnreachable, rank, r.Data)
 	case message.Failed:
 		return fmt.Errorf("pgas: on rank %d: %.300q", rank, r.Data)
 	default:
@@ -75,14 +106,16 @@ func errorOf(rank Rank, q *message.Request, r *message.Reply) error {
 
 // replyFor is the reverse of errorOf.
 func replyFor(err error) message.Reply {
-	lost, isLost := errors.AsType[*LostError](err)
+	absent, isAbsent := absentRank(err)
 	switch {
 	case err == nil:
 		return message.Reply{}
-	case isLost:
-		return message.Reply{Status: message.Lost, A: uint64(lost.Rank)}
-	case errors.Is(err, ErrClosed):
+	case isAbsent:
+		return message.Reply{Status: message.Lost, A: uint64(absent)}
+	case errors.Is(err, ErrClosed), errors.Is(err, ErrRankLost): // this rank itself
 		return message.Reply{Status: message.Closed}
+	case errors.Is(err, ErrUnreachable):
+		return message.Reply{Status: message.Unreachable, Data: []byte(strings.TrimPrefix(err.Error(), ErrUnreachable.Error()+": "))}
 	case errors.Is(err, ErrBadAddress):
 		return message.Reply{Status: message.BadAddress, Data: []byte(strings.TrimPrefix(err.Error(), ErrBadAddress.Error()+": "))}
 	}

@@ -4,7 +4,7 @@ import "context"
 
 // Arrivals returns how many children wait at the next barrier.
 func (g *Group) Arrivals() int {
-	missing, _ := g.barrier.missing(g.barrier.passed+1, g.barrier.children())
+	missing := g.barrier.missing(g.barrier.passed.Load()+1, g.barrier.children())
 	return len(g.barrier.children()) - len(missing)
 }
 

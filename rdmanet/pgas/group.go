@@ -33,6 +33,10 @@ type Group struct {
 	operations operations
 	barrier    barrier
 
+	losses      losses
+	inquiries   inquiries
+	coordinator coordinator
+
 	bytesPut, bytesGot atomic.Uint64
 
 	workersMu sync.Mutex
@@ -56,6 +60,8 @@ func newGroup(s settings) (g *Group, err error) {
 	g.sessions.init(g)
 	g.operations.init(g)
 	g.barrier.init(g)
+	g.losses.init(g)
+	g.coordinator.init(g)
 	return g, nil
 }
 
@@ -65,9 +71,17 @@ func (g *Group) spawn(f func()) bool {
 	defer g.workersMu.Unlock()
 	open := g.ctx.Err() == nil
 	if open {
-		g.workers.Go(f)
+		goIn(&g.workers, f)
 	}
 	return open
+}
+
+func goIn(wg *sync.WaitGroup, f func()) {
+	wg.Add(1)
+	go func() {
+		defer wg.Done()
+		f()
+	}()
 }
 
 // end has every connection closed, and all that follows fail.
@@ -116,7 +130,7 @@ func (g *Group) Inspect(ctx context.Context, r Rank) (rdmanet.Info, error) {
 	}
 	p, err := g.peers.acquire(ctx, r)
 	if err != nil {
-		return rdmanet.Info{}, err
+		return rdmanet.Info{}, g.blame(ctx, err)
 	}
 	defer p.release()
 	return p.endpoint.Info(), nil
@@ -143,7 +157,8 @@ func (g *Group) Stats() Statistics {
 
 // Close leaves the group at once, and frees the starter memory and the heap. To the
 // others this rank is then lost, so call [Group.Barrier] first. Operations that
-// are not done fail with [ErrClosed]. A second Close does nothing.
+// are not done fail with [ErrClosed]. Once it has returned, no rank reads or writes
+// the regions that were registered. A second Close does nothing.
 func (g *Group) Close() error {
 	g.closing.Do(func() {
 		g.end(ErrClosed)

@@ -159,7 +159,7 @@ func (ops *operations) run(op *operation, after Handle) {
 	if f != nil {
 		f = &failure{err: f.err, cause: f}
 	} else if err := op.task.run(ops.group, false); err != nil {
-		f = &failure{err: err}
+		f = &failure{err: ops.group.blame(context.Background(), err)}
 	}
 	ops.finish(op, f)
 }

@@ -66,8 +66,10 @@ func (g *Group) join(ctx context.Context) error {
 	return g.Barrier(ctx)
 }
 
+// awaitRoster ends when rank 0 does. Rank 0 stays until all ranks know of a loss
+// that has failed its own Join.
 func (g *Group) awaitRoster(ctx context.Context) error {
-	ticker := time.NewTicker(g.settings.Timeout / beats)
+	ticker := time.NewTicker(g.settings.beat())
 	defer ticker.Stop()
 	for {
 		select {
@@ -75,12 +77,18 @@ func (g *Group) awaitRoster(ctx context.Context) error {
 			return nil
 		case <-ctx.Done():
 			return fmt.Errorf("%s: %w", g.roster.awaited(), ctx.Err())
+		case <-g.ctx.Done():
+			return g.closedError()
 		case <-ticker.C:
 		}
-		if g.Rank() != 0 {
-			if _, _, err := g.touch(ctx, g.roster.root.String()); err != nil && ctx.Err() == nil {
-				return &LostError{Rank: 0, cause: err}
+		if g.Rank() == 0 {
+			continue
+		}
+		if _, _, err := g.touch(ctx, g.roster.root.String()); err != nil && ctx.Err() == nil && !isOwnFault(err) {
+			if first, ok := g.losses.first(); ok {
+				return lostError(first)
 			}
+			return &LostError{cause: err.Error()}
 		}
 	}
 }
@@ -173,7 +181,7 @@ func (g *Group) enrolOnce(ctx context.Context) (absent bool, err error) {
 			return false, err
 		}
 	}
-	c, id, err := g.dial(ctx, root, greeting{Port: addrPortOf(g.listener.Addr()).Port()})
+	c, id, err := g.dial(ctx, root, greeting{Purpose: toEnrol, Port: addrPortOf(g.listener.Addr()).Port()})
 	if err != nil {
 		return !errors.Is(err, ErrRefused) && rdmanet.CodeOf(err) == "", err
 	}
@@ -186,25 +194,23 @@ var errSelf = errors.New("the socket has connected to itself")
 // touch looks whether somebody listens. It does so with plain TCP, because rdmanet
 // would remember that the address had nothing faster.
 func (g *Group) touch(ctx context.Context, address string) (local netip.Addr, remote netip.AddrPort, err error) {
-	c, err := (&net.Dialer{Timeout: g.settings.Timeout}).DialContext(ctx, "tcp", address)
+	ctx, cancel := withPatience(ctx, g.settings.Timeout)
+	defer cancel()
+	c, err := dialPlain(ctx, address)
 	if err != nil {
 		return local, remote, err
 	}
-	if _ = c.Close(); c.LocalAddr().String() == c.RemoteAddr().String() {
-		return local, remote, errSelf
-	}
+	_ = c.Close()
 	return addrPortOf(c.LocalAddr()).Addr(), addrPortOf(c.RemoteAddr()), nil
 }
 
-func sleep(ctx context.Context, d time.Duration) error {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+func dialPlain(ctx context.Context, address string) (net.Conn, error) {
+	c, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	if err == nil && c.LocalAddr().String() == c.RemoteAddr().String() {
+		_ = c.Close()
+		return nil, errSelf
 	}
+	return c, err
 }
 
 // dial returns a connection that has been admitted.
@@ -214,15 +220,23 @@ func (g *Group) dial(ctx context.Context, to netip.AddrPort, hello greeting) (ne
 	if err != nil {
 		return nil, 0, err
 	}
-	hello.Size, hello.From = uint32(g.Size()), g.Rank()
-	stop := context.AfterFunc(ctx, func() { _ = c.Close() })
-	id, err := knock(c, g.settings.Secret, hello)
-	if !stop() {
-		err = fmt.Errorf("no answer from %v: %w", to, ctx.Err())
-	}
+	id, _, err := g.knock(ctx, c, hello, message.Notice{})
 	if err != nil {
 		_ = c.Close()
 		return nil, 0, err
 	}
 	return c, id, nil
+}
+
+func (g *Group) knock(ctx context.Context, c net.Conn, hello greeting, n message.Notice) (groupID, message.Notice, error) {
+	hello.Size, hello.From, hello.ByteOrder = uint32(g.Size()), g.Rank(), byteOrder
+	stop := context.AfterFunc(ctx, func() { _ = c.Close() })
+	id, reply, err := newHandshake(c, g.settings.Secret).knock(hello, n)
+	if !stop() && !errors.Is(err, ErrRefused) {
+		err = fmt.Errorf("no answer from %v: %w", c.RemoteAddr(), ctx.Err())
+	}
+	if errors.Is(err, errExpelled) && !g.losses.has(hello.To) {
+		g.expel(hello.To)
+	}
+	return id, reply, err
 }

@@ -58,7 +58,9 @@ func (l *List[T]) insert(ctx context.Context, neighbour Element, towards message
 	}
 	e, ctx := Element(kept.A), context.WithoutCancel(ctx)
 	if _, err = l.call(ctx, message.Request{Op: message.Link, A: uint64(neighbour), B: towards, Key: e.key()}); err != nil {
-		_, _ = l.callOn(ctx, rank, message.Request{Op: message.Drop, Key: e.key()})
+		if !errors.Is(err, ErrUnreachable) { // else it may have been linked
+			_, _ = l.callOn(ctx, rank, message.Request{Op: message.Drop, Key: e.key()})
+		}
 		return 0, err
 	}
 	return e, nil

@@ -2,23 +2,17 @@ package pgas
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
-	"syscall"
-	"time"
 
-	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
 // The active messages, which have no payload.
 const (
 	handlePing   rma.HandlerID = iota // from either side
-	handlePong                        // its answer
+	handlePong                        // its answer, and the listener's first word
 	handleRetire                      // the listener wants room for another connection
-	handleExile                       // the listener counts the dialer as lost
 )
 
 // peers are the connections through which this rank uses others. Each is dialed
@@ -32,7 +26,6 @@ type peers struct {
 	mu     sync.Mutex
 	active map[Rank]*peer // connected or connecting, and not retired
 	all    map[*peer]struct{}
-	lost   map[Rank]*LostError
 	clock  uint64
 }
 
@@ -49,6 +42,10 @@ type peer struct {
 	lastCall atomic.Uint64
 	silence  atomic.Int32 // beats since a ping that has no answer
 
+	diagnosing sync.Once
+	diagnosed  chan struct{} // closed when diagnosis is set
+	diagnosis  error         // why the connection has ended
+
 	// Under the lock of peers.
 	users          int
 	retired        bool
@@ -57,7 +54,7 @@ type peer struct {
 
 func (ps *peers) init(g *Group) {
 	ps.group, ps.slots = g, make(chan struct{}, g.settings.MaxConnections)
-	ps.active, ps.all, ps.lost = map[Rank]*peer{}, map[*peer]struct{}{}, map[Rank]*LostError{}
+	ps.active, ps.all = map[Rank]*peer{}, map[*peer]struct{}{}
 }
 
 func (p *peer) use() *peer {
@@ -107,10 +104,10 @@ func (ps *peers) order(rank Rank) (*peer, error) {
 	if p := ps.active[rank]; p != nil {
 		return p.use(), nil
 	}
-	if err := ps.lost[rank]; err != nil && ps.group.ctx.Err() == nil {
-		return nil, err
+	if ps.group.losses.isAbsent(rank) && ps.group.ctx.Err() == nil {
+		return nil, absentError{rank}
 	}
-	p := &peer{peers: ps, rank: rank, ready: make(chan struct{}), quit: make(chan struct{}, 1)}
+	p := &peer{peers: ps, rank: rank, ready: make(chan struct{}), quit: make(chan struct{}, 1), diagnosed: make(chan struct{})}
 	if !ps.group.spawn(p.run) {
 		return nil, ps.group.closedError()
 	}
@@ -119,9 +116,9 @@ func (ps *peers) order(rank Rank) (*peer, error) {
 	return p, nil
 }
 
-// probe returns whether a rank is known to be lost, and otherwise sees to it that
-// it will be known.
-func (ps *peers) probe(rank Rank) error {
+// monitor returns whether a rank is known to be absent, and otherwise sees to it
+// that it will be known.
+func (ps *peers) monitor(rank Rank) error {
 	p, err := ps.order(rank)
 	if err == nil {
 		p.release()
@@ -174,18 +171,17 @@ func (p *peer) run() {
 	ps := p.peers
 	ps.slots <- struct{}{} // every holder lets go when the group closes
 	e, err := p.connect()
-	if err != nil {
-		err = p.failure(err)
-	}
 	ps.mu.Lock()
 	p.endpoint, p.err = e, err
+	if err != nil {
+		p.retire()
+	}
 	ps.makeRoom()
 	ps.mu.Unlock()
 	close(p.ready)
 	if err == nil {
 		select {
-		case <-e.Done(): // a listener never hangs up while it lives
-			_ = p.failure(e.Err())
+		case <-e.Done(): // its users find out why
 		case <-p.quit:
 		case <-ps.group.ctx.Done():
 		}
@@ -198,84 +194,19 @@ func (p *peer) run() {
 	<-ps.slots
 }
 
-func (p *peer) connect() (*rma.Endpoint, error) {
-	for {
-		e, crowded, err := p.connectOnce()
-		if !crowded {
-			return e, err
-		}
-	}
-}
-
-// connectOnce reports whether the rank has admitted this one, but found no room in time.
-func (p *peer) connectOnce() (e *rma.Endpoint, crowded bool, err error) {
-	g := p.peers.group
-	ctx, cancel := context.WithTimeout(g.ctx, g.settings.Timeout)
-	defer cancel()
-	select {
-	case <-g.roster.complete:
-	case <-ctx.Done():
-		return nil, false, ctx.Err()
-	}
-	start := time.Now()
-	c, _, err := g.dial(ctx, g.roster.address(p.rank), greeting{Group: g.id, To: p.rank})
-	if err != nil {
-		return nil, false, err
-	}
-	p.shared = rdmanet.Inspect(c).Transport == rdmanet.SharedMemory
-	e, err = rma.NewEndpoint(ctx, c, &rma.Config{Handlers: map[rma.HandlerID]rma.Handler{
-		handlePing:  answerPing,
-		handlePong:  func(*rma.Endpoint, []byte) { p.silence.Store(0) },
-		handleExile: func(*rma.Endpoint, []byte) { p.peers.exile(p.rank) },
-		handleRetire: func(*rma.Endpoint, []byte) {
-			p.peers.mu.Lock()
-			defer p.peers.mu.Unlock()
-			p.retire()
-		},
-	}})
-	return e, err != nil && time.Since(start) >= g.settings.roomPatience(), err
-}
-
-// exile ends this rank, which another counts as lost. The rest then find it so too.
-func (ps *peers) exile(by Rank) { ps.group.end(lostAsToldBy(uint64(ps.group.Rank()), by)) }
-
-func (ps *peers) isLost(rank Rank) bool {
+// drop ends the connections to a lost rank, whose memory may well be mapped still.
+func (ps *peers) drop(rank Rank) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	return ps.lost[rank] != nil
-}
-
-// failure returns what an error of the connection means. A rank that is lost stays so.
-func (p *peer) failure(err error) error {
-	ps := p.peers
-	if errors.Is(err, errExiled) {
-		ps.exile(p.rank)
-	}
-	if err := ps.group.closedError(); err != nil {
-		return err
-	}
-	for _, ownFault := range []error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.EADDRNOTAVAIL} {
-		if errors.Is(err, ownFault) {
-			return fmt.Errorf("pgas: connecting to rank %d: %w; lower Config.MaxConnections, or raise the limit", p.rank, err)
-		}
-	}
-	return ps.lose(&LostError{Rank: p.rank, cause: err})
-}
-
-// lose ends the connections to a rank, whose memory may well be mapped still. It
-// returns the first error that the rank was lost with.
-func (ps *peers) lose(err *LostError) *LostError {
-	defer ps.group.sessions.exile(err.Rank)
-	ps.mu.Lock()
-	defer ps.mu.Unlock()
-	if ps.lost[err.Rank] == nil {
-		ps.lost[err.Rank] = err
-	}
 	for p := range ps.all {
-		if p.rank == err.Rank {
-			p.retire()
-			p.stop()
+		if p.rank == rank {
+			p.abandon()
 		}
 	}
-	return ps.lost[err.Rank]
+}
+
+// abandon ends the connection under its users.
+func (p *peer) abandon() {
+	p.retire()
+	p.stop()
 }

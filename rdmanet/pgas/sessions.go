@@ -2,9 +2,7 @@ package pgas
 
 import (
 	"context"
-	"errors"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,8 +12,9 @@ import (
 )
 
 const (
-	// maxCallers is the most connections that are being admitted or wait for
-	// room. Further ones wait in the listener's queue.
+	// maxCallers is the most connections whose greeting is awaited. Further ones
+	// wait in the listener's queue. It is also the most that wait for room or for
+	// an answer. Further ones are told to call again.
 	maxCallers = 256
 	// retirePatience is how long a caller waits for one session to retire before
 	// it has the next asked.
@@ -26,94 +25,56 @@ const (
 type sessions struct {
 	group *Group
 	slots chan struct{} // one for each
+	held  chan struct{} // one for each caller that waits for room or for an answer
 
 	mu      sync.Mutex
-	all     []*session // oldest first
-	waiting int        // callers, for room
+	all     []*session                 // oldest first
+	waiting int                        // callers, for room
+	unheard map[chan struct{}]struct{} // for each caller, closed once its greeting has had its effect
 }
 
 type session struct {
 	from     Rank
 	endpoint *rma.Endpoint
+	ctx      context.Context
 	stop     context.CancelFunc
-	silence  atomic.Int32 // as a peer's
+	copies   sync.WaitGroup // that this rank makes for the other
+	done     chan struct{}  // closed when the other can change nothing through it any more
+	silence  atomic.Int32   // as a peer's
 
-	asked, exiled bool // under the lock of sessions
+	asked bool // under the lock of sessions
 }
-
-// roomPatience is how long a caller waits for room before it must call again.
-func (s *settings) roomPatience() time.Duration { return s.Timeout / 2 }
 
 func (ss *sessions) init(g *Group) {
 	ss.group, ss.slots = g, make(chan struct{}, g.settings.MaxConnections)
+	ss.held, ss.unheard = make(chan struct{}, maxCallers), map[chan struct{}]struct{}{}
 }
 
-func (ss *sessions) accept() {
+// run is the life of a session. setUp bounds the wait for the other's endpoint.
+func (ss *sessions) run(setUp context.Context, c net.Conn, from Rank) {
 	g := ss.group
-	// A worker, since only the first Close of a listener waits until the port is free.
-	if !g.spawn(func() { <-g.ctx.Done(); _ = g.listener.Close() }) {
-		return
-	}
-	for callers := make(chan struct{}, maxCallers); ; {
-		callers <- struct{}{} // every holder lets go when the group closes
-		c, err := g.listener.Accept()
-		switch {
-		case errors.Is(err, net.ErrClosed):
-			return
-		case err != nil: // out of descriptors
-			<-callers
-			time.Sleep(10 * time.Millisecond)
-		case !g.spawn(func() { ss.run(c, func() { <-callers }) }):
-			_ = c.Close()
-			return
-		}
-	}
-}
-
-func (ss *sessions) run(c net.Conn, settled func()) {
-	g := ss.group
-	defer c.Close()
-	ctx, cancel := context.WithTimeout(g.ctx, g.settings.Timeout)
-	defer cancel()
-	stop := context.AfterFunc(ctx, func() { _ = c.Close() })
-	hello, ok := admit(c, g.settings.Secret, g.id, func(hello greeting) verdict { return g.judge(hello, c.RemoteAddr()) })
-	ok = stop() && ok && hello.Group != 0 && ss.awaitRoom(ctx)
-	if settled(); !ok {
-		return
-	}
-	defer func() { <-ss.slots }()
-	s := &session{from: hello.From}
+	s := &session{from: from, done: make(chan struct{})}
 	var err error
-	if s.endpoint, err = rma.NewEndpoint(ctx, c, &rma.Config{Handlers: map[rma.HandlerID]rma.Handler{
+	if s.endpoint, err = rma.NewEndpoint(setUp, c, &rma.Config{Handlers: map[rma.HandlerID]rma.Handler{
 		handlePing: answerPing,
 		handlePong: func(*rma.Endpoint, []byte) { s.silence.Store(0) },
 	}}); err != nil {
 		return
 	}
-	defer s.endpoint.Close()
-	var life context.Context
-	life, s.stop = context.WithCancel(g.ctx)
-	defer s.stop()
-	defer context.AfterFunc(life, func() { _ = s.endpoint.Close() })()
+	s.ctx, s.stop = g.losses.until(g.ctx, from)
+	context.AfterFunc(s.ctx, func() { _ = s.endpoint.Close() })
 	ss.enter(s)
-	defer ss.leave(s)
-	g.serve(s.endpoint, hello.From)
-}
-
-func (g *Group) judge(hello greeting, from net.Addr) verdict {
-	switch {
-	case int64(hello.Size) != int64(g.Size()) || g.checkRank(hello.From) != nil:
-		return wrongSize
-	case hello.To != g.Rank():
-		return wrongGroup
-	case hello.Group == 0 && g.Rank() == 0 && hello.Port != 0:
-		return g.roster.enrol(hello.From, netip.AddrPortFrom(addrPortOf(from).Addr(), hello.Port))
-	case hello.Group != g.id:
-		return wrongGroup
-	case g.peers.isLost(hello.From):
-		return exiled
+	// A loss that is listed after this check finds the session among all.
+	if !g.losses.has(from) {
+		answerPing(s.endpoint, nil)
+		g.serve(s)
 	}
-	return admitted
+	s.stop()
+	// Its keys are forgotten only when they are dead, or Unregister would pass over live ones.
+	_ = s.endpoint.Close()
+	g.space.forget(s.endpoint)
+	s.copies.Wait()
+	ss.leave(s)
 }
 
 func (ss *sessions) awaitRoom(ctx context.Context) bool {
@@ -131,7 +92,7 @@ func (ss *sessions) awaitRoom(ctx context.Context) bool {
 		ss.waiting--
 	}()
 	// A goroutine of its own asks, so that this one keeps its place in the queue.
-	asking, stop := context.WithTimeout(ctx, ss.group.settings.roomPatience())
+	asking, stop := context.WithCancel(ctx)
 	defer stop()
 	ss.group.spawn(func() {
 		for ss.askOldest(); sleep(asking, retirePatience) == nil; {
@@ -176,16 +137,18 @@ func (ss *sessions) leave(s *session) {
 	ss.mu.Lock()
 	defer ss.mu.Unlock()
 	ss.all = slices.DeleteFunc(ss.all, func(other *session) bool { return other == s })
+	close(s.done)
 }
 
-// exile tells a rank that it counts as lost, in case it was only stopped.
-func (ss *sessions) exile(rank Rank) {
+// awaitShutOut reports whether the sessions of all lost ranks have ended.
+func (ss *sessions) awaitShutOut(ctx context.Context) bool {
+	var ending []chan struct{}
 	ss.mu.Lock()
-	defer ss.mu.Unlock()
 	for _, s := range ss.all {
-		if s.from == rank && !s.exiled {
-			s.exiled = true
-			_ = s.endpoint.SendActive(handleExile, nil, nil)
+		if ss.group.losses.has(s.from) {
+			ending = append(ending, s.done)
 		}
 	}
+	ss.mu.Unlock()
+	return awaitAll(ctx, ending)
 }

@@ -1,41 +1,68 @@
 package pgas
 
 import (
-	"fmt"
+	"context"
+	"errors"
 	"sync/atomic"
 
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
-// beats is how many make up the timeout. Counting them, and not the time, keeps a
-// job that was suspended as a whole from finding all its ranks lost.
-const beats = 8
-
 func answerPing(e *rma.Endpoint, _ []byte) { _ = e.SendActive(handlePong, nil, nil) }
 
-// watch pings the ranks that this one depends on, and gives up on those that do not answer.
+// watch pings the ranks that this one depends on, and reports those that do not answer.
 func (g *Group) watch() {
-	for sleep(g.ctx, g.settings.Timeout/beats) == nil {
+	for sleep(g.ctx, g.settings.beat()) == nil {
 		for _, p := range g.peers.inUse() {
-			g.beat(p.rank, p.endpoint, &p.silence)
+			g.ping(p.rank, p.endpoint, &p.silence, p.giveUp)
 		}
 		for _, s := range g.sessions.retiring() {
-			if !g.beat(s.from, s.endpoint, &s.silence) {
-				s.stop()
-			}
+			g.ping(s.from, s.endpoint, &s.silence, func(error) { s.stop() })
 		}
 	}
 }
 
-// beat reports whether the rank is still there. An answer sets silence to zero.
-func (g *Group) beat(rank Rank, e *rma.Endpoint, silence *atomic.Int32) bool {
-	n := silence.Add(1)
-	if n == 1 {
+// ping counts one beat of silence. An answer sets the count to zero.
+func (g *Group) ping(rank Rank, e *rma.Endpoint, silence *atomic.Int32, giveUp func(why error)) {
+	switch silence.Add(1) {
+	case 1:
 		_ = e.SendActive(handlePing, nil, nil)
-	} else if n > beats {
-		_ = g.peers.lose(&LostError{Rank: rank, cause: fmt.Errorf("it has not answered for %v", g.settings.Timeout)})
+	case beats + 1:
+		g.spawn(func() {
+			ctx, cancel := g.losses.until(g.ctx, rank)
+			defer cancel()
+			if err := g.doubt(ctx, rank); err != nil {
+				giveUp(err)
+			}
+			silence.Store(0)
+		})
 	}
-	return n <= beats
+}
+
+// doubt has the coordinator judge a rank that has been silent for the timeout. It
+// returns nil if the rank answers after all. ctx must end when the rank is lost.
+func (g *Group) doubt(ctx context.Context, rank Rank) error {
+	for range 2 {
+		_, declared, err := g.report(ctx, toReport, suspect(rank, true))
+		if err == nil && !declared {
+			if err = g.probe(ctx, rank, g.settings.Timeout); errors.Is(err, errSilent) {
+				continue
+			}
+		}
+		if err == nil && !declared {
+			return nil
+		}
+		return g.absence(rank)
+	}
+	return unreachable(rank, errors.New("it answers other ranks, but not this one"))
+}
+
+// absence is the error for a rank that is gone or lost, unless this one has ended itself.
+func (g *Group) absence(rank Rank) error {
+	if err := g.closedError(); err != nil {
+		return err
+	}
+	return absentError{rank}
 }
 
 func (ps *peers) inUse() (all []*peer) {

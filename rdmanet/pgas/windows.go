@@ -97,7 +97,10 @@ func (p *peer) access(a *access, hurry bool) error {
 		case errors.Is(err, rma.ErrRevoked): // the address may have been given to another region
 			p.windows.replace(w.span, nil)
 		case errors.Is(err, rma.ErrPeerLost), errors.Is(err, rma.ErrClosed):
-			return p.failure(err)
+			if hurry {
+				return errMustWait
+			}
+			return p.failure(context.Background(), err)
 		default:
 			return fmt.Errorf("pgas: at %v: %w", a.at, err)
 		}

@@ -8,7 +8,7 @@ import "encoding/binary"
 type Op uint8
 
 // The requests, with the fields that they use and, after the arrow, those of the
-// reply. Those up to Fetch change nothing. New ones go at the end.
+// reply. Those up to Fetch change nothing.
 const (
 	Resolve  Op = iota + 1 // A offset → A base, Data key of its region
 	Describe               // ID → Data descriptor
@@ -25,7 +25,6 @@ const (
 	Directory // Value the addresses of all ranks
 	Arrive    // A barrier
 	Release   // A barrier
-	Break     // A barrier, B lost rank
 	Copy      // ID size, A destination, B source, Key nanoseconds to wait for a connection
 	Malloc    // A size → A offset
 	Free      // A offset
@@ -90,8 +89,9 @@ const (
 	NoContainer
 	BadIndex // A is the length
 	NoElement
-	Busy // no connection for a Copy came in time
-	Lost // A is the rank
+	Busy        // no connection for a Copy came in time
+	Lost        // A is the rank that a Copy needs
+	Unreachable // Data is the text of the error
 	Failed
 	Closed
 )

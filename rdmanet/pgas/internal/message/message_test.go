@@ -19,3 +19,19 @@ func FuzzRequest(f *testing.F) {
 		}
 	})
 }
+
+func FuzzNotice(f *testing.F) {
+	const ranks = 300
+	f.Add((&Notice{Passed: 7, Losses: []Loss{{Rank: 2, Blamed: 299}}, Suspects: []Loss{{Rank: 5, Silent: true}}}).Append(nil))
+	f.Add((&Notice{Losses: []Loss{{Rank: ranks}}}).Append(nil))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		if n, ok := ParseNotice(b, ranks); ok {
+			again, ok := ParseNotice(n.Append(nil), ranks)
+			require.True(t, ok)
+			require.Equal(t, n, again)
+			for _, l := range append(n.Losses, n.Suspects...) {
+				require.Less(t, max(l.Rank, l.Blamed), uint32(ranks))
+			}
+		}
+	})
+}
