@@ -2,6 +2,9 @@ package pgas
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -33,7 +36,7 @@ func (a *access) size() int { return len(a.data) + int(a.width) }
 const maxAtOnce = 64 << 10
 
 // access waits for a connection no longer than ctx lasts. In a hurry it does
-// nothing that would wait or take long, and returns errMustWait.
+// nothing that would wait or take long, and returns errMustWait or a *flight.
 func (g *Group) access(ctx context.Context, a *access, hurry bool) error {
 	if hurry && a.size() > maxAtOnce {
 		return errMustWait
@@ -50,11 +53,9 @@ func (g *Group) access(ctx context.Context, a *access, hurry bool) error {
 	if err != nil {
 		return err
 	}
-	defer p.release()
-	if err = p.access(a, hurry); err == nil && a.kind == putAccess {
-		g.bytesPut.Add(uint64(len(a.data)))
-	} else if err == nil && a.kind == getAccess {
-		g.bytesGot.Add(uint64(len(a.data)))
+	err = p.access(a, hurry)
+	if flightOf(err) == nil {
+		p.release()
 	}
 	return err
 }
@@ -69,7 +70,95 @@ func (g *Group) peerFor(ctx context.Context, rank Rank, hurry bool) (*peer, erro
 	return nil, errMustWait
 }
 
-func (a *access) remotely(e *rma.Endpoint, at rma.Addr, r *rma.Request) (err error) {
+var requests = sync.Pool{New: func() any { return new(rma.Request) }}
+
+// access does one operation on the rank's memory.
+func (p *peer) access(a *access, hurry bool) error {
+	r, _ := requests.Get().(*rma.Request)
+	for {
+		w, err := p.window(context.Background(), a.at, a.size(), hurry)
+		if err != nil {
+			return err
+		}
+		switch err = a.start(p.endpoint, w.key.At(int64(a.at.offset()-w.base)), r); {
+		case err == nil && hurry && r.Err() != nil:
+			return &flight{peer: p, window: w, request: r, access: *a}
+		case err == nil:
+			return p.finish(a, w, r)
+		case errors.Is(err, rma.ErrRevoked): // nothing was touched, and the address may be another region's by now
+			p.windows.replace(w.span, nil)
+		case hurry:
+			return errMustWait
+		default:
+			return p.explain(a, w, err)
+		}
+	}
+}
+
+// finish waits for an access that has been started.
+func (p *peer) finish(a *access, w *window, r *rma.Request) error {
+	err := r.Wait(context.Background())
+	a.old = rma.Atomic[uint64]{}.Old(r)
+	requests.Put(r)
+	switch {
+	case err != nil:
+		return p.explain(a, w, err)
+	case a.kind == putAccess:
+		p.peers.group.bytesPut.Add(uint64(len(a.data)))
+	case a.kind == getAccess:
+		p.peers.group.bytesGot.Add(uint64(len(a.data)))
+	}
+	return nil
+}
+
+// explain returns why an access has failed. It is not made again, since a part may
+// have taken effect, and the address may be another region's by now.
+func (p *peer) explain(a *access, w *window, err error) error {
+	switch {
+	case errors.Is(err, rma.ErrPeerLost), errors.Is(err, rma.ErrClosed):
+		return p.failure(context.Background(), err)
+	case errors.Is(err, rma.ErrRevoked):
+		// The owner also revokes its keys when it closes its group, or counts this rank as lost.
+		p.windows.replace(w.span, nil)
+		if _, why := p.window(context.Background(), a.at, a.size(), false); why != nil && !errors.Is(why, ErrBadAddress) {
+			return why
+		}
+		return fmt.Errorf("%w: the region at %v was unregistered during the operation", ErrBadAddress, a.at)
+	default:
+		return fmt.Errorf("pgas: at %v: %w", a.at, err)
+	}
+}
+
+// flight is an access that was started in a hurry, and has not succeeded at once
+// after all. Whoever gets it as an error must call finish, which may wait.
+type flight struct {
+	peer    *peer // which it is a user of
+	window  *window
+	request *rma.Request
+	access  access
+	local   *segment // which it is a user of, if the access is a copy
+}
+
+func (*flight) Error() string { return errMustWait.Error() }
+
+func (*flight) Unwrap() error { return errMustWait }
+
+func flightOf(err error) *flight {
+	f, _ := err.(*flight) //nolint:errorlint // It is never wrapped.
+	return f
+}
+
+func (f *flight) finish() error {
+	defer f.peer.release()
+	if f.local != nil {
+		defer f.local.users.Done()
+	}
+	f.peer.recheck(f.window)
+	return f.peer.finish(&f.access, f.window, f.request)
+}
+
+// start has touched no memory if it fails.
+func (a *access) start(e *rma.Endpoint, at rma.Addr, r *rma.Request) (err error) {
 	switch {
 	case a.kind == putAccess:
 		err = e.Put(at, a.data, r)
@@ -79,10 +168,6 @@ func (a *access) remotely(e *rma.Endpoint, at rma.Addr, r *rma.Request) (err err
 		err = rma.AtomicAt[uint32](e, at).Start(a.op, uint32(a.operand), uint32(a.comparand), r)
 	default:
 		err = rma.AtomicAt[uint64](e, at).Start(a.op, a.operand, a.comparand, r)
-	}
-	if err == nil {
-		err = r.Wait(context.Background())
-		a.old = rma.Atomic[uint64]{}.Old(r)
 	}
 	return err
 }

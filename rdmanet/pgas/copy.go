@@ -38,6 +38,7 @@ type task struct {
 	other    Addr // the source of a copy, or where an atomic's old value goes
 	length   int  // of a copy
 	keepsOld bool
+	flight   *flight // if the access has been started
 }
 
 func (t *task) check(g *Group) error {
@@ -56,6 +57,10 @@ func (t *task) check(g *Group) error {
 func (t *task) run(g *Group, hurry bool) error {
 	ctx := context.Background()
 	switch {
+	case t.flight != nil:
+		err := t.flight.finish()
+		t.old, t.flight = t.flight.access.old, nil
+		return err
 	case t.kind == 0:
 		return g.copy(ctx, t.at, t.other, t.length, hurry)
 	case !t.keepsOld:
@@ -95,9 +100,59 @@ func (g *Group) copy(ctx context.Context, dst, src Addr, size int, hurry bool) e
 	if err != nil {
 		return err
 	}
-	defer s.users.Done()
+	if !hurry && s.base >= registeredBase && a.at.Rank() != g.Rank() {
+		s.users.Done()
+		return g.copyRegistered(ctx, &a, local, size)
+	}
 	a.data = memory
-	return g.access(ctx, &a, hurry)
+	err = g.access(ctx, &a, hurry)
+	if f := flightOf(err); f != nil {
+		f.local = s
+	} else {
+		s.users.Done()
+	}
+	return err
+}
+
+// stagingSize is the most that copyRegistered holds in a buffer.
+const stagingSize = 4 << 20
+
+// copyRegistered copies between a registered region and another rank. Unregister
+// waits for the region's users, so this is none while it waits for that rank's processor.
+func (g *Group) copyRegistered(ctx context.Context, a *access, local Addr, size int) error {
+	p, err := g.peers.acquire(ctx, a.at.Rank())
+	if err != nil {
+		return err
+	}
+	defer p.release()
+	w, err := p.window(context.Background(), a.at, size, false)
+	if err != nil {
+		return err
+	}
+	if p.endpoint.Direct(w.key) {
+		s, memory, err := g.space.hold(local, size)
+		if err != nil {
+			return err
+		}
+		defer s.users.Done()
+		a.data = memory
+		return p.access(a, false)
+	}
+	buffer := make([]byte, min(size, stagingSize))
+	for done := 0; done < size && err == nil; done += len(buffer) {
+		buffer = buffer[:min(len(buffer), size-done)]
+		there, here := access{kind: a.kind, at: a.at.Add(done), data: buffer}, access{kind: getAccess, at: local.Add(done), data: buffer}
+		if a.kind == getAccess {
+			here.kind, err = putAccess, p.access(&there, false)
+		}
+		if err == nil {
+			err = g.access(ctx, &here, false)
+		}
+		if err == nil && a.kind == putAccess {
+			err = p.access(&there, false)
+		}
+	}
+	return err
 }
 
 // delegate has the source's rank make a copy. That rank needs a connection for it
@@ -121,14 +176,21 @@ func (g *Group) serveCopy(s *session, l *letter, q *message.Request) error {
 	if src.Rank() != g.Rank() || len(q.Key) != 8 {
 		return errMalformed
 	}
-	if err := g.copy(s.ctx, dst, src, size, true); !errors.Is(err, errMustWait) {
+	err := g.copy(s.ctx, dst, src, size, true)
+	if !errors.Is(err, errMustWait) {
 		return l.answer(e, tag, replyFor(err))
 	}
+	started := flightOf(err)
 	patience := time.Duration(binary.LittleEndian.Uint64(q.Key))
 	goIn(&s.copies, func() {
 		ctx, cancel := context.WithTimeout(s.ctx, patience)
 		defer cancel()
-		err := g.copy(ctx, dst, src, size, false)
+		var err error
+		if started != nil {
+			err = started.finish()
+		} else {
+			err = g.copy(ctx, dst, src, size, false)
+		}
 		reply := replyFor(err)
 		if err != nil && err == ctx.Err() { //nolint:errorlint // The wait for a connection returns the context's own.
 			reply = message.Reply{Status: message.Busy}

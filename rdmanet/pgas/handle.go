@@ -104,11 +104,18 @@ func (ops *operations) start(t *task, after Handle) Handle {
 		return Handle{}
 	}
 	op := &operation{task: *t, done: make(chan struct{})}
+	if started := flightOf(err); started != nil {
+		op.task.flight = started
+		after = None // it has passed that
+	}
 	ops.slots <- struct{}{}
 	ops.enter(op, after.all)
 	if !errors.Is(err, errMustWait) {
 		ops.finish(op, &failure{err: err})
 	} else if !ops.group.spawn(func() { ops.run(op, after) }) {
+		if f := op.task.flight; f != nil {
+			_ = f.finish() // its connection is being closed
+		}
 		ops.finish(op, &failure{err: ops.group.closedError()})
 	}
 	return Handle{op: op}

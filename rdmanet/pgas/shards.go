@@ -12,6 +12,7 @@ import (
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/heap"
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/store"
+	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
 // shards is what a Map and a Set have in common: a hash table on each of their
@@ -136,7 +137,7 @@ func load[V any](ctx context.Context, s *shards, values *codec[V], key []byte) (
 			if sure && ok {
 				v = values.decode(value)
 			}
-			if p.release(); sure {
+			if p.release(sure); sure {
 				return v, ok, nil
 			}
 		}
@@ -151,8 +152,9 @@ func load[V any](ctx context.Context, s *shards, values *codec[V], key []byte) (
 // peek reads the heap of a rank on shared memory.
 type peek struct {
 	store.Peeker
-	peer *peer
-	heap *window
+	peer    *peer
+	heap    *window
+	request rma.Request
 }
 
 var peeks = sync.Pool{New: func() any { return new(peek) }}
@@ -174,13 +176,18 @@ func peekAt(ctx context.Context, g *Group, rank Rank) *peek {
 	return nil
 }
 
-// Read implements store.Remote.
+// Read implements store.Remote. It gives up if the owner has ended the mapping.
 func (k *peek) Read(b []byte, at heap.Offset) bool {
-	return k.peer.endpoint.Get(b, k.heap.key.At(int64(at)), nil) == nil
+	return k.peer.endpoint.Get(b, k.heap.key.At(int64(at)), &k.request) == nil && k.request.Err() == nil
 }
 
-func (k *peek) release() {
+func (k *peek) release(sure bool) {
+	if !sure {
+		k.peer.recheck(k.heap)
+	}
 	k.peer.release()
-	k.peer, k.heap = nil, nil
-	peeks.Put(k)
+	if k.request.Err() == nil { // else the owner's answer may yet be written to its buffers
+		k.peer, k.heap = nil, nil
+		peeks.Put(k)
+	}
 }

@@ -34,6 +34,8 @@ type segment struct {
 	span
 	region *rma.Region
 	users  sync.WaitGroup
+	ctx    context.Context // ends when it is unregistered
+	cancel context.CancelFunc
 
 	mu   sync.Mutex
 	keys map[*rma.Endpoint]rma.Key // made when a rank first asks
@@ -41,13 +43,19 @@ type segment struct {
 
 // space is this rank's part of the global address space.
 type space struct {
+	// unregistering is held until a segment that has left the list is taken back, so
+	// that no other Unregister and no Close returns before. It comes before mu.
+	unregistering sync.Mutex
+
 	mu       sync.RWMutex
 	segments []*segment // by base; nil once the group is closed
 	next     offset     // addresses are used again only when all others have been
 }
 
 func newSegment(base offset, r *rma.Region) *segment {
-	return &segment{span: span{base, offset(len(r.Bytes()))}, region: r, keys: map[*rma.Endpoint]rma.Key{}}
+	s := &segment{span: span{base, offset(len(r.Bytes()))}, region: r, keys: map[*rma.Endpoint]rma.Key{}}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	return s
 }
 
 func (sp *space) init(starter, heap *rma.Region) {
@@ -55,6 +63,8 @@ func (sp *space) init(starter, heap *rma.Region) {
 }
 
 func (sp *space) close() {
+	sp.unregistering.Lock()
+	defer sp.unregistering.Unlock()
 	sp.mu.Lock()
 	segments := sp.segments
 	sp.segments = nil
@@ -88,7 +98,7 @@ func isClosed(r *rma.Region) bool {
 	return err != nil
 }
 
-// forget drops the keys of an endpoint that is ending.
+// forget drops the keys of an endpoint that has ended.
 func (sp *space) forget(e *rma.Endpoint) {
 	sp.mu.RLock()
 	defer sp.mu.RUnlock()
@@ -135,11 +145,14 @@ func (g *Group) Register(region *rma.Region) (Addr, error) {
 	return addrOf(g.Rank(), base), nil
 }
 
-// Unregister ends an address that Register returned here. Operations in flight
-// finish first, and later ones fail with [ErrBadAddress]. It waits for other ranks
-// no longer than [Config.Timeout].
+// Unregister ends an address that Register returned here. Once it has returned, no
+// rank reads or writes the region, whatever that rank is doing. Later operations fail
+// with [ErrBadAddress]. So may those in flight, of which a part may have taken effect.
+// Ranks that are stopped hold it up for a fraction of a second, all together.
 func (g *Group) Unregister(at Addr) error {
 	sp := &g.space
+	sp.unregistering.Lock()
+	defer sp.unregistering.Unlock()
 	sp.mu.Lock()
 	i := searchSpans(sp.segments, at.offset())
 	if i < 0 || at != addrOf(g.Rank(), sp.segments[i].base) || at.offset() < registeredBase {
@@ -153,12 +166,11 @@ func (g *Group) Unregister(at Addr) error {
 	sp.segments = slices.Delete(sp.segments, i, i+1)
 	sp.mu.Unlock()
 
+	s.cancel()
 	s.users.Wait()
-	ctx, cancel := context.WithTimeout(g.ctx, g.settings.Timeout)
-	defer cancel()
 	var revocations sync.WaitGroup
 	for e, key := range s.keys {
-		revocations.Go(func() { _ = e.Revoke(ctx, key) })
+		goIn(&revocations, func() { _ = e.Revoke(g.ctx, key) }) // the key ends even if it fails
 	}
 	revocations.Wait()
 	return nil
@@ -188,9 +200,11 @@ func (g *Group) resolve(e *rma.Endpoint, at offset) message.Reply {
 	key, exposed := s.keys[e]
 	s.mu.Unlock()
 	if !exposed {
-		ctx, cancel := context.WithTimeout(g.ctx, g.settings.Timeout)
-		defer cancel()
-		if key, err = e.Expose(ctx, s.region, rma.Read|rma.Write|rma.Modify); err != nil {
+		key, err = e.Expose(s.ctx, s.region, rma.Read|rma.Write|rma.Modify)
+		if err != nil && s.ctx.Err() != nil {
+			err = badRange(addrOf(g.Rank(), at), 0)
+		}
+		if err != nil {
 			return replyFor(cmp.Or(g.closedError(), err))
 		}
 		s.mu.Lock()

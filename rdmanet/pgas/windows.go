@@ -3,7 +3,6 @@ package pgas
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -16,7 +15,7 @@ import (
 type window struct {
 	span
 	key    rma.Key
-	mapped bool // here, so that every access is done at once
+	mapped bool // here, when last looked at; the owner can end that at any time
 }
 
 // maxWindows is the most that a connection remembers. Others are asked for again.
@@ -80,29 +79,9 @@ func (p *peer) window(ctx context.Context, at Addr, size int, hurry bool) (*wind
 	return w, nil
 }
 
-var requests = sync.Pool{New: func() any { return new(rma.Request) }}
-
-// access does one operation on the rank's memory.
-func (p *peer) access(a *access, hurry bool) error {
-	r, _ := requests.Get().(*rma.Request)
-	defer requests.Put(r)
-	for {
-		w, err := p.window(context.Background(), a.at, a.size(), hurry)
-		if err != nil {
-			return err
-		}
-		switch err = a.remotely(p.endpoint, w.key.At(int64(a.at.offset()-w.base)), r); {
-		case err == nil:
-			return nil
-		case errors.Is(err, rma.ErrRevoked): // the address may have been given to another region
-			p.windows.replace(w.span, nil)
-		case errors.Is(err, rma.ErrPeerLost), errors.Is(err, rma.ErrClosed):
-			if hurry {
-				return errMustWait
-			}
-			return p.failure(context.Background(), err)
-		default:
-			return fmt.Errorf("pgas: at %v: %w", a.at, err)
-		}
+// recheck is for a window that has not done an access at once.
+func (p *peer) recheck(w *window) {
+	if w.mapped && !p.endpoint.Direct(w.key) {
+		p.windows.replace(w.span, &window{span: w.span, key: w.key})
 	}
 }
