@@ -124,6 +124,8 @@ func (p *peer) explain(a *access, w *window, err error) error {
 			return why
 		}
 		return fmt.Errorf("%w: the region at %v was unregistered during the operation", ErrBadAddress, a.at)
+	case errors.Is(err, rma.ErrUncertain):
+		return fmt.Errorf("%w: this process stood still in the middle of it, while the page at %v was taken from a lost rank", ErrUncertain, a.at)
 	default:
 		return fmt.Errorf("pgas: at %v: %w", a.at, err)
 	}

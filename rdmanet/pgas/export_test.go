@@ -12,3 +12,31 @@ func (g *Group) Arrivals() int {
 func (g *Group) Occupy(r Rank) (release func()) {
 	return must(g.peers.acquire(context.Background(), r)).release
 }
+
+// Direct reports whether accesses to an address go without its owner's processor now.
+func (g *Group) Direct(at Addr) bool {
+	p := must(g.peers.acquire(context.Background(), at.Rank()))
+	defer p.release()
+	return p.endpoint.Direct(must(p.window(context.Background(), at, 0, false)).key)
+}
+
+// Cut ends the connections that other ranks have made, as a fault of the network would.
+func (g *Group) Cut() {
+	g.sessions.mu.Lock()
+	defer g.sessions.mu.Unlock()
+	for _, s := range g.sessions.all {
+		s.stop()
+	}
+}
+
+// Accuse reports a rank as silent, as one does whose own network has been down.
+func (g *Group) Accuse(r Rank) error { return g.doubt(g.ctx, r) }
+
+// KeepWindows returns a function that has this rank believe again what it believes
+// now about another's regions.
+func (g *Group) KeepWindows(r Rank) (restore func()) {
+	p := must(g.peers.acquire(context.Background(), r))
+	defer p.release()
+	now := p.windows.sorted.Load()
+	return func() { p.windows.sorted.Store(now) }
+}

@@ -26,7 +26,9 @@ import (
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 )
 
-func TestMain(m *testing.M) { lab.Main(m, map[string]lab.Role{"member": memberRole}) }
+var roles = map[string]lab.Role{"member": memberRole}
+
+func TestMain(m *testing.M) { lab.Main(m, roles) }
 
 const (
 	ranks    = 4
