@@ -90,7 +90,7 @@ func (ss *sessions) receive(c net.Conn, heard func()) {
 	}
 	v := g.judge(hello, c.RemoteAddr())
 	if v == admitted && hello.Purpose != toEnrol {
-		g.losses.merge(hello.From, notice)
+		g.losses.merge(hello.From, hello.Purpose, notice)
 	}
 	heard()
 
@@ -145,6 +145,8 @@ func (g *Group) judge(hello greeting, from net.Addr) verdict {
 		return g.roster.enrol(hello.From, netip.AddrPortFrom(addrPortOf(from).Addr(), hello.Port))
 	case hello.Group != g.id || hello.Purpose <= toEnrol || hello.Purpose > toAsk:
 		return wrongGroup
+	case g.losses.has(hello.From) && g.losses.isCutOff():
+		return cutOff
 	case g.losses.has(hello.From):
 		return expelled
 	}

@@ -78,6 +78,7 @@ const (
 	wrongGroup
 	groupFull
 	expelled
+	cutOff
 	later
 )
 
@@ -94,6 +95,7 @@ var (
 		wrongGroup:     errors.New("the listener is another rank, or of another group"),
 		groupFull:      errGroupFull,
 		expelled:       errExpelled,
+		cutOff:         errors.New("the listener has been cut off from most ranks"),
 		later:          errLater,
 	}
 )

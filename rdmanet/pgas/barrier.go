@@ -93,29 +93,30 @@ func (b *barrier) pass(ctx context.Context, number uint64) error {
 	}
 	b.passed.Store(number)
 	var releases sync.WaitGroup
-	for _, child := range b.children() {
-		goIn(&releases, func() { _ = b.tell(b.group.ctx, child, message.Release, number) })
+	errs := make([]error, fanOut)
+	for i, child := range b.children() {
+		goIn(&releases, func() { errs[i] = b.tell(b.group.ctx, child, message.Release, number) })
 	}
 	releases.Wait()
-	return nil
+	return cmp.Or(errs...)
 }
 
 // tell ignores a rank that is absent, since one that has passed may leave before it
-// answers. If this rank cannot connect, it tries again, or the other would wait for ever.
+// answers. If this rank lacks the means to connect, it tries again, since the other
+// would wait for ever. So it does a few times if the connection fails.
 func (b *barrier) tell(ctx context.Context, rank Rank, op message.Op, number uint64) error {
-	for {
+	for failures := 0; ; {
 		_, _, err := b.group.request(ctx, rank, &message.Request{Op: op, A: number})
 		if _, absent := absentRank(err); err == nil || absent {
 			return nil
 		}
-		if ended := b.group.closedError(); ended != nil {
-			return ended
+		if errors.Is(err, ErrUnreachable) {
+			if failures++; failures == 3 {
+				return err
+			}
 		}
-		if op == message.Arrive && errors.Is(err, ErrUnreachable) {
-			return err // the next call goes on with this barrier
-		}
-		if err := sleep(ctx, probeEvery); err != nil {
-			return err
+		if err := sleep(ctx, probeEvery); err != nil || b.group.ctx.Err() != nil {
+			return cmp.Or(b.group.closedError(), err)
 		}
 	}
 }

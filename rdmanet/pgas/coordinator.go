@@ -38,7 +38,7 @@ func (c *coordinator) decide(ctx context.Context, asker Rank, p purpose, n messa
 	if len(n.Suspects) == 0 {
 		return reply, true
 	}
-	// The checks outlast ctx, which is brief, so that they come to an end on a slow host too.
+	// The checks do not end with ctx, or on a slow host they might never come to a result.
 	var checks sync.WaitGroup
 	for _, s := range n.Suspects {
 		goIn(&checks, func() { c.check(asker, s) })
@@ -67,21 +67,27 @@ func (c *coordinator) check(asker Rank, s message.Loss) {
 	ctx, cancel := g.losses.until(g.ctx, rank)
 	defer cancel()
 	err := g.probe(ctx, rank, g.settings.beat())
-	if silent := errors.Is(err, errSilent); (silent || errors.Is(err, errGone)) && !g.losses.has(asker) {
-		c.declare(rank, silent && s.Silent)
+	switch {
+	case g.losses.has(asker):
+	case errors.Is(err, errGone), errors.Is(err, errSilent) && s.Cause == message.Gone:
+		c.declare(rank, message.Gone)
+	case errors.Is(err, errHostSilent):
+		c.declare(rank, message.HostSilent)
+	case errors.Is(err, errSilent):
+		c.declare(rank, message.Silent)
 	}
 }
 
 // declare lists a rank. One that is gone is to blame unless its program has had a
 // LostError, and may have exited because of that. Only the first coordinator knows
 // which programs have, so later ones assume it of all.
-func (c *coordinator) declare(rank Rank, silent bool) {
-	l := suspect(rank, silent)
+func (c *coordinator) declare(rank Rank, cause message.Cause) {
+	l := suspect(rank, cause)
 	c.mu.Lock()
 	blamed, informed := c.informed[rank]
 	c.mu.Unlock()
 	switch first, inherited := c.group.losses.firstInherited(); {
-	case silent:
+	case cause != message.Gone:
 	case informed:
 		l.Blamed = blamed
 	case inherited:
@@ -151,7 +157,7 @@ func (c *coordinator) round(from int, news []message.Loss) (complete bool) {
 		goIn(&telling, func() { f(); <-turns })
 	}
 	for _, l := range news {
-		if l.Silent {
+		if l.Cause != message.Gone && !g.losses.isCutOff() {
 			start(func() {
 				_, _ = g.exchange(g.ctx, Rank(l.Rank), toPost, message.Notice{Losses: []message.Loss{l}}, g.settings.beat())
 			})
@@ -167,7 +173,7 @@ func (c *coordinator) round(from int, news []message.Loss) (complete bool) {
 				answered.Store(true)
 			case errors.Is(err, errGone):
 			case errors.Is(err, errSilent):
-				c.declare(rank, true)
+				c.check(g.Rank(), suspect(rank, message.Silent))
 				fallthrough
 			default:
 				unsettled.Store(true)

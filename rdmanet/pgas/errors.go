@@ -50,7 +50,7 @@ func (e *LostError) Unwrap() error { return ErrRankLost }
 
 func lostError(l message.Loss) *LostError {
 	e := &LostError{Rank: Rank(l.Blamed), Missing: Rank(l.Rank), cause: "it has died or closed its group"}
-	if l.Silent {
+	if l.Cause != message.Gone {
 		e.cause = "it has not answered within Config.Timeout"
 	}
 	return e

@@ -1,6 +1,10 @@
 package pgas
 
-import "context"
+import (
+	"context"
+
+	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
+)
 
 // Arrivals returns how many children wait at the next barrier.
 func (g *Group) Arrivals() int {
@@ -39,4 +43,17 @@ func (g *Group) KeepWindows(r Rank) (restore func()) {
 	defer p.release()
 	now := p.windows.sorted.Load()
 	return func() { p.windows.sorted.Store(now) }
+}
+
+func ChallengeOfAnotherVersion() []byte {
+	return append(append([]byte(magic), version-1), make([]byte, nonceSize)...)
+}
+
+func (g *Group) ProbeInOtherByteOrder(r Rank) error {
+	c := must(dialPlain(g.ctx, g.roster.address(r).String()))
+	defer c.Close()
+	_, _, err := newHandshake(c, g.settings.Secret).knock(greeting{
+		Purpose: toProbe, Group: g.id, Size: uint32(g.Size()), From: g.Rank(), To: r, ByteOrder: [2]byte{byteOrder[1], byteOrder[0]},
+	}, message.Notice{})
+	return err
 }

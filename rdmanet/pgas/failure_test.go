@@ -6,20 +6,33 @@ import (
 	"maps"
 	"runtime"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/go-rdma/rdma/internal/lab"
 	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 )
 
 const victim = 3
 
 // disasters are scenarios after which the group is not whole.
-var disasters = map[string]func(member){"LoseRank": testLoseRank}
+var disasters = map[string]func(member){
+	"LoseRank":     testLoseRank,
+	"MissRankZero": func(m member) { names(m, 0, errOf(m.Malloc(m.ctx, 1, 0))) },
+	"MissOnlyTheVictim": func(m member) {
+		names(m, victim, errOf(m.Malloc(m.ctx, 1, victim)))
+		for r := range pgas.Rank(victim) {
+			must(m.Malloc(m.ctx, 1, r))
+		}
+	},
+}
 
 func names(t assert.TestingT, rank pgas.Rank, err error) {
 	assert.ErrorIs(t, err, pgas.ErrRankLost)
@@ -58,10 +71,7 @@ func testLoseRank(m member) {
 	}
 
 	other := m.Starter((m.Rank() + 1) % victim)
-	for err = nil; err == nil; { // the other may have the victim's memory mapped, and not know yet
-		err = m.Copy(m.Starter(victim), other, 8, pgas.None).Wait(m.ctx)
-	}
-	names(m, victim, err)
+	names(m, victim, m.Copy(m.Starter(victim), other, 8, pgas.None).Wait(m.ctx))
 	names(m, victim, m.Copy(other, m.Starter(victim), 8, pgas.None).Wait(m.ctx))
 	names(m, victim, pgas.WordAt[int64](m.Group, m.Starter(victim)).Add(1, pgas.None).Wait(m.ctx))
 	names(m, victim, errOf(m.Malloc(m.ctx, 1, victim)))
@@ -98,6 +108,18 @@ func TestKilledRankIsNamed(t *testing.T) {
 }
 
 func TestRDMAKilledRankIsNamed(t *testing.T) { spread(t).killRank(t) }
+
+// The one rank on the other host finds all others silent, while they have no use for it.
+func TestRDMAARankThatWasCutOffEvictsNobody(t *testing.T) {
+	here, peer := lab.Guests(t)
+	members := layout{[ranks]lab.Host{here, here, here, peer}, "shm,rdma,tcp"}.start(t, 5*time.Second)
+	play(t, members, "Transports")
+	time.Sleep(2 * time.Second) // in which the last pings are answered
+	mend := peer.CutAll(t)
+	play(t, members[victim:], "MissRankZero")
+	mend()
+	play(t, members[:victim], "MissOnlyTheVictim")
+}
 
 // Most ranks of this tree have never spoken to the one that leaves.
 func TestEveryRankOfABarrierNamesTheLostOne(t *testing.T) {
@@ -154,4 +176,56 @@ func TestOverwrittenContainersGiveErrors(t *testing.T) {
 	assert.Empty(t, maps.Collect(entries))
 	assert.ErrorContains(t, failure(), "overwritten")
 	require.NoError(t, errors.Join(table.Destroy(ctx), queue.Destroy(ctx), g.Free(ctx, block)))
+}
+
+// Rank 0 hands work out, so the others never get a LostError.
+func TestALaterFailureIsToldFromALeaver(t *testing.T) {
+	groups := groupHere(t, 5, pgas.Config{})
+	lossOf := func(g *pgas.Group, r pgas.Rank) [2]pgas.Rank {
+		lost, ok := errors.AsType[*pgas.LostError](errOf(g.Malloc(t.Context(), 1, r)))
+		require.True(t, ok)
+		return [2]pgas.Rank{lost.Rank, lost.Missing}
+	}
+	require.NoError(t, groups[1].Close())
+	assert.Equal(t, [2]pgas.Rank{1, 1}, lossOf(groups[0], 1))
+	assert.Equal(t, [2]pgas.Rank{1, 1}, lossOf(groups[3], 1))
+	require.NoError(t, errors.Join(groups[2].Close(), groups[3].Close()))
+	assert.Equal(t, [2]pgas.Rank{2, 2}, lossOf(groups[0], 2))
+	assert.Equal(t, [2]pgas.Rank{1, 3}, lossOf(groups[0], 3))
+	require.NoError(t, groups[0].Close())
+	assert.Equal(t, [2]pgas.Rank{1, 0}, lossOf(groups[4], 0))
+}
+
+func TestAFalseReportEvictsNobody(t *testing.T) {
+	groups := groupHere(t, 3, pgas.Config{})
+	for _, g := range groups {
+		assert.NoError(t, g.Accuse((g.Rank()+1)%3))
+	}
+	onAll(groups, func(g *pgas.Group) { assert.NoError(t, g.Barrier(t.Context())) })
+}
+
+func TestABrokenConnectionLosesNoRank(t *testing.T) {
+	groups := groupHere(t, 2, pgas.Config{Connection: testnet.Config(rdmanet.TCP)})
+	word := pgas.WordAt[uint64](groups[1], groups[1].Starter(0))
+	var (
+		cutting sync.WaitGroup
+		enough  atomic.Bool
+	)
+	cutting.Go(func() {
+		for ; !enough.Load(); time.Sleep(20 * time.Millisecond) {
+			groups[0].Cut()
+		}
+	})
+	var added, failed uint64
+	for failed < 5 {
+		if err := word.Add(1, pgas.None).Wait(t.Context()); err == nil {
+			added++
+		} else if failed++; !assert.ErrorIs(t, err, pgas.ErrUnreachable) {
+			break
+		}
+	}
+	enough.Store(true)
+	cutting.Wait()
+	onAll(groups, func(g *pgas.Group) { assert.NoError(t, g.Barrier(t.Context())) })
+	assert.LessOrEqual(t, must(word.Load(pgas.None).Old(t.Context()))-added, failed, "none was made twice")
 }

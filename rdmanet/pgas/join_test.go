@@ -161,3 +161,24 @@ func TestConnectionsStayBounded(t *testing.T) {
 		return open > 0 && open <= 2*size*limit
 	}, testnet.Patience, time.Millisecond)
 }
+
+func TestAnotherVersionIsRefused(t *testing.T) {
+	leak.Check(t)
+	config := configsFor(t, 2, pgas.Config{Connection: testnet.Config(rdmanet.TCP)})[1]
+	l := must(net.Listen("tcp", config.Root))
+	defer l.Close()
+	go func() {
+		for c, err := l.Accept(); err == nil; c, err = l.Accept() {
+			_, _ = c.Write(pgas.ChallengeOfAnotherVersion())
+			_ = c.Close()
+		}
+	}()
+	_, err := pgas.Join(t.Context(), &config)
+	assert.ErrorIs(t, err, pgas.ErrRefused)
+	assert.ErrorContains(t, err, "all ranks must be upgraded together")
+}
+
+func TestAnotherByteOrderIsRefused(t *testing.T) {
+	groups := groupHere(t, 2, pgas.Config{})
+	assert.ErrorContains(t, groups[1].ProbeInOtherByteOrder(0), "differ in byte order")
+}

@@ -25,7 +25,8 @@ type losses struct {
 	mu        sync.Mutex
 	list      []message.Loss // only grows
 	index     map[Rank]int
-	inherited bool // the list has entries from another coordinator
+	inherited bool // another coordinator has been at work
+	unreached int  // entries whose hosts were silent
 	passed    uint64
 	gone      map[Rank]bool // whose ports this rank has found closed
 	waits     map[*context.CancelFunc]Rank
@@ -77,6 +78,15 @@ func (ls *losses) isGone(rank Rank) bool {
 
 func (ls *losses) isAbsent(rank Rank) bool { return ls.isGone(rank) || ls.has(rank) }
 
+// isCutOff reports whether the hosts of most ranks have fallen silent. If they
+// answer again, the fault was here. So this rank goes on, but tells none of them
+// that it is lost, and they take this one for gone.
+func (ls *losses) isCutOff() bool {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	return 2*ls.unreached > ls.group.Size()
+}
+
 // lastPassed returns the last barrier that some rank is known to have passed.
 func (ls *losses) lastPassed() uint64 {
 	ls.mu.Lock()
@@ -102,14 +112,18 @@ func (ls *losses) until(parent context.Context, rank Rank) (context.Context, con
 }
 
 // merge takes in the losses that a rank tells of, which is not lost itself.
-func (ls *losses) merge(from Rank, n message.Notice) {
+func (ls *losses) merge(from Rank, p purpose, n message.Notice) {
 	g := ls.group
 	if slices.ContainsFunc(n.Losses, func(l message.Loss) bool { return Rank(l.Rank) == g.Rank() }) {
 		g.expel(from)
 		return
 	}
 	ls.mu.Lock()
-	ls.passed, ls.inherited = max(ls.passed, n.Passed), ls.inherited || len(n.Losses) > 0
+	ls.passed = max(ls.passed, n.Passed)
+	ls.inherited = ls.inherited || p == toTell || slices.ContainsFunc(n.Losses, func(l message.Loss) bool {
+		_, known := ls.index[Rank(l.Rank)]
+		return !known
+	})
 	ls.mu.Unlock()
 	for _, l := range n.Losses {
 		ls.add(l)
@@ -132,6 +146,9 @@ func (ls *losses) add(l message.Loss) {
 	ls.mu.Lock()
 	if _, known := ls.index[rank]; !known {
 		ls.index[rank], ls.list = len(ls.list), append(ls.list, l)
+		if l.Cause == message.HostSilent {
+			ls.unreached++
+		}
 		for cancel, awaited := range ls.waits {
 			if awaited == rank {
 				(*cancel)()

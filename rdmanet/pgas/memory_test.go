@@ -16,6 +16,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/go-rdma/rdma/internal/lab"
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
@@ -253,6 +254,7 @@ func testRegisteredMemory(m member) {
 		assert.ErrorIs(m, errOf(m.Register(region)), pgas.ErrBadAddress)
 		reading.Wait()
 	}
+	testLongCopiesOfRegisteredMemory(m)
 	early := must(rma.Allocate(8))
 	all := gather(m, must(m.Register(early)))
 	m.get(all[m.next(1)], 8)
@@ -263,6 +265,20 @@ func testRegisteredMemory(m member) {
 	assert.ErrorIs(m, m.Copy(m.Starter(m.next(2)), all[m.next(1)], 1, pgas.None).Wait(m.ctx), pgas.ErrBadAddress)
 	check(m.Unregister(all[m.Rank()]))
 	assert.ErrorIs(m, m.Unregister(m.Starter(m.Rank())), pgas.ErrBadAddress)
+}
+
+// Where the other rank's processor takes part, these go through a buffer in pieces.
+func testLongCopiesOfRegisteredMemory(m member) {
+	if lab.Emulated() {
+		return
+	}
+	const size = 4<<20 + 12345
+	region := must(rma.Allocate(2 * size))
+	at, block := must(m.Register(region)), must(m.Malloc(m.ctx, size, m.next(1)))
+	copy(region.Bytes(), payload(int(m.Rank()), size))
+	m.wait(m.Copy(at.Add(size), block, size, m.Copy(block, at, size, pgas.None)))
+	assert.True(m, slices.Equal(payload(int(m.Rank()), size), region.Bytes()[size:]))
+	check(errors.Join(m.Unregister(at), region.Close(), m.Free(m.ctx, block)))
 }
 
 func testMallocAnywhere(m member) {

@@ -3,6 +3,7 @@ package pgas
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"syscall"
@@ -14,7 +15,10 @@ import (
 // maxExchanges is the most ranks that one is telling or probing at a time.
 const maxExchanges = 128
 
-var errGone = errors.New("nobody listens at its port")
+var (
+	errGone       = errors.New("nobody listens at its port")
+	errHostSilent = fmt.Errorf("%w, nor does its host", errSilent)
+)
 
 // isOwnFault reports whether an error says nothing about the other rank.
 func isOwnFault(err error) bool {
@@ -25,7 +29,7 @@ func isOwnFault(err error) bool {
 func isGone(err error) bool {
 	const refusedOnWindows = syscall.Errno(10061)
 	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, refusedOnWindows) ||
-		errors.Is(err, ErrRefused) && !errors.Is(err, errLater) // by whoever has the port now
+		errors.Is(err, ErrRefused) && !errors.Is(err, errLater) // by whoever has the port now, or as cut off
 }
 
 // probe returns nil if a rank answers, or an error as exchange does.
@@ -64,9 +68,11 @@ func (g *Group) exchangeAt(ctx context.Context, at netip.AddrPort, hello greetin
 func (g *Group) tryExchange(parent context.Context, at netip.AddrPort, hello greeting, n message.Notice, patience time.Duration) (reply message.Notice, err error) {
 	ctx, cancel := withPatience(parent, patience)
 	defer cancel()
+	silence := errHostSilent
 	for pause := backOff(0); ; _ = pause.sleep(ctx, &g.settings) {
 		c, err := dialPlain(ctx, at.String())
 		if err == nil {
+			silence = errSilent
 			_, reply, err = g.knock(ctx, c, hello, n)
 			_ = c.Close()
 		}
@@ -80,7 +86,7 @@ func (g *Group) tryExchange(parent context.Context, at netip.AddrPort, hello gre
 		case isGone(err):
 			return reply, errGone
 		case ctx.Err() != nil:
-			return reply, errSilent
+			return reply, silence
 		}
 	}
 }

@@ -48,7 +48,7 @@ func (g *Group) inquire(rank Rank) *inquiry {
 	q := &inquiry{done: make(chan struct{})}
 	if !g.spawn(func() {
 		defer close(q.done)
-		switch l, declared, err := g.report(g.ctx, toAsk, suspect(rank, false)); {
+		switch l, declared, err := g.report(g.ctx, toAsk, suspect(rank, message.Gone)); {
 		case err != nil:
 			q.err = g.closedError()
 		case declared:
@@ -70,8 +70,8 @@ func (g *Group) inquire(rank Rank) *inquiry {
 	return q
 }
 
-func suspect(rank Rank, silent bool) message.Loss {
-	return message.Loss{Rank: uint32(rank), Blamed: uint32(rank), Silent: silent}
+func suspect(rank Rank, cause message.Cause) message.Loss {
+	return message.Loss{Rank: uint32(rank), Blamed: uint32(rank), Cause: cause}
 }
 
 // report has the coordinator judge a suspect, along with the ranks that turn out
@@ -104,7 +104,7 @@ func (g *Group) report(ctx context.Context, p purpose, subject message.Loss) (l 
 		case err == nil:
 			return reply.Losses[0], true, nil
 		case errors.Is(err, errSilent):
-			suspects = append(suspects, suspect(other, true))
+			suspects = append(suspects, suspect(other, message.Silent))
 		}
 	}
 }
@@ -116,7 +116,7 @@ func (g *Group) consult(ctx context.Context, coordinator Rank, p purpose, n mess
 	for pause := backOff(0); ; _ = pause.sleep(ctx, &g.settings) {
 		reply, err := g.exchange(ctx, coordinator, p, n, g.settings.Timeout+g.settings.hold())
 		if err == nil || errors.Is(err, errLater) {
-			g.losses.merge(coordinator, reply)
+			g.losses.merge(coordinator, p, reply)
 		}
 		if !errors.Is(err, errLater) {
 			return reply, err
@@ -170,7 +170,7 @@ func (g *Group) lowestOther(ctx context.Context, suspects []message.Loss) (lowes
 				return queue[0].rank, true, suspects, nil
 			}
 			if errors.Is(err, errSilent) {
-				suspects = append(suspects, suspect(queue[0].rank, true))
+				suspects = append(suspects, suspect(queue[0].rank, message.Silent))
 			}
 			queue = queue[1:]
 		}

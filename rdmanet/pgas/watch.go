@@ -5,6 +5,7 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
@@ -43,7 +44,7 @@ func (g *Group) ping(rank Rank, e *rma.Endpoint, silence *atomic.Int32, giveUp f
 // returns nil if the rank answers after all. ctx must end when the rank is lost.
 func (g *Group) doubt(ctx context.Context, rank Rank) error {
 	for range 2 {
-		_, declared, err := g.report(ctx, toReport, suspect(rank, true))
+		_, declared, err := g.report(ctx, toReport, suspect(rank, message.Silent))
 		if err == nil && !declared {
 			if err = g.probe(ctx, rank, g.settings.Timeout); errors.Is(err, errSilent) {
 				continue

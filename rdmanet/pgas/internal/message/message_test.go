@@ -22,7 +22,7 @@ func FuzzRequest(f *testing.F) {
 
 func FuzzNotice(f *testing.F) {
 	const ranks = 300
-	f.Add((&Notice{Passed: 7, Losses: []Loss{{Rank: 2, Blamed: 299}}, Suspects: []Loss{{Rank: 5, Silent: true}}}).Append(nil))
+	f.Add((&Notice{Passed: 7, Losses: []Loss{{Rank: 2, Blamed: 299}}, Suspects: []Loss{{Rank: 5, Cause: Silent}}}).Append(nil))
 	f.Add((&Notice{Losses: []Loss{{Rank: ranks}}}).Append(nil))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		if n, ok := ParseNotice(b, ranks); ok {

@@ -7,9 +7,18 @@ type Loss struct {
 	Rank uint32
 	// Blamed is Rank, or if that has left after hearing of a loss, the rank that failed.
 	Blamed uint32
-	// Silent is set if it has not answered, and clear if nobody listens at its port.
-	Silent bool
+	Cause  Cause
 }
+
+// Cause is how a rank has failed to answer.
+type Cause uint8
+
+// The causes.
+const (
+	Gone       Cause = iota // nobody listens at its port
+	Silent                  // its host takes connections, but it does not answer
+	HostSilent              // nor does its host
+)
 
 // Notice is what ranks tell each other about losses.
 type Notice struct {
@@ -22,7 +31,7 @@ type Notice struct {
 }
 
 // A notice is Passed (8 bytes), the number of Losses (4), the Losses and the
-// Suspects. Each of those is Rank (4), Blamed (4) and Silent (1).
+// Suspects. Each of those is Rank (4), Blamed (4) and Cause (1).
 const (
 	noticeHead = 12
 	lossSize   = 9
@@ -49,7 +58,7 @@ func ParseNotice(b []byte, ranks int) (n Notice, ok bool) {
 		return n, false
 	}
 	for _, l := range all {
-		if int64(max(l.Rank, l.Blamed)) >= int64(ranks) {
+		if int64(max(l.Rank, l.Blamed)) >= int64(ranks) || l.Cause > HostSilent {
 			return n, false
 		}
 	}
