@@ -33,8 +33,8 @@ type Config struct {
 	// MaxConnections is the most connections that the rank keeps to others, and
 	// also the most from others. The default is 64.
 	MaxConnections int
-	// Timeout is how long a rank may stay silent before it counts as lost. The
-	// default is 30 seconds.
+	// Timeout is how long a rank may stay silent before it counts as lost. Give
+	// all ranks the same. The default is 30 seconds.
 	Timeout time.Duration
 	// JoinTimeout is how long Join waits for all ranks. The default is 5 minutes.
 	JoinTimeout time.Duration

@@ -27,5 +27,7 @@
 //
 // No rank ever holds a lock in another's memory. What depends on a rank that has
 // died, closed its group or stayed silent for [Config.Timeout] fails with a
-// [*LostError], and all else goes on.
+// [*LostError], and all else goes on. The error names a rank that has failed, never
+// one that left because of that. A rank that is lost reaches nobody's memory any
+// more, and if it runs again it learns that it is lost itself.
 package pgas

@@ -33,7 +33,8 @@ var (
 type LostError struct {
 	// Rank is one that has failed, never one that left after it had got a LostError.
 	Rank Rank
-	// Missing is the rank that the call needed. That is Rank, or one that has gone since.
+	// Missing is the rank that the call needed. That is Rank, or one that has gone
+	// since, and may have left because of it.
 	Missing Rank
 	cause   string
 }

@@ -57,3 +57,8 @@ func (g *Group) ProbeInOtherByteOrder(r Rank) error {
 	}, message.Notice{})
 	return err
 }
+
+// BeginInsert takes only the first step of adding an element, as a rank does that is lost then.
+func (l *List[T]) BeginInsert(v T, r Rank) {
+	must(l.callOn(context.Background(), r, message.Request{Op: message.Keep, Value: l.elements.encode(&v)}))
+}

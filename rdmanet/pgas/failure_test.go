@@ -229,3 +229,15 @@ func TestABrokenConnectionLosesNoRank(t *testing.T) {
 	onAll(groups, func(g *pgas.Group) { assert.NoError(t, g.Barrier(t.Context())) })
 	assert.LessOrEqual(t, must(word.Load(pgas.None).Old(t.Context()))-added, failed, "none was made twice")
 }
+
+func TestDestroyFreesWhatALostRankWasAdding(t *testing.T) {
+	groups, ctx := groupHere(t, 3, pgas.Config{}), t.Context()
+	free := groups[2].Stats().HeapFree
+	list := must(pgas.NewList[[]byte](ctx, groups[0], 0))
+	must(pgas.OpenList[[]byte](ctx, groups[1], list.ID())).BeginInsert(payload(1, 1000), 2)
+	require.NoError(t, groups[1].Close())
+	names(t, 1, groups[0].Barrier(ctx))
+	assert.Less(t, groups[2].Stats().HeapFree, free)
+	require.NoError(t, list.Destroy(ctx))
+	assert.Equal(t, free, groups[2].Stats().HeapFree)
+}

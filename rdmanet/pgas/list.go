@@ -236,7 +236,17 @@ func (l *List[T]) fetch(ctx context.Context, elements []uint64) (map[Element][]b
 func (l *List[T]) Clear(ctx context.Context) error { return l.empty(ctx, message.Clear) }
 
 // Destroy clears the list and frees it, for all ranks.
-func (l *List[T]) Destroy(ctx context.Context) error { return l.empty(ctx, message.Destroy) }
+func (l *List[T]) Destroy(ctx context.Context) error {
+	err := l.empty(ctx, message.Destroy)
+	if _, lost := l.group.losses.first(); lost && (err == nil || errors.Is(err, ErrRankLost)) {
+		// A rank that was lost between the two steps of a change has left a value
+		// without a link, on any rank. One that has none, or is lost, gives an error.
+		for rank := range Rank(l.group.Size()) {
+			_, _, _ = l.group.request(context.WithoutCancel(ctx), rank, &message.Request{Op: message.DropAll, ID: uint64(l.id)})
+		}
+	}
+	return err
+}
 
 // empty goes on past a rank that is lost.
 func (l *List[T]) empty(ctx context.Context, op message.Op) (first error) {

@@ -41,6 +41,7 @@ const (
 	Keep      // ID, Value → A element
 	Replace   // ID, Key element, Value
 	Drop      // ID, Key elements → Data the value, if there is one element
+	DropAll   // ID
 )
 
 // Repeatable reports whether a caller may give the request up without learning its outcome.

@@ -166,10 +166,15 @@ func (s *Store) onPart(r *message.Request) (reply message.Reply) {
 				reply.Data = message.AppendItem(message.AppendItem(reply.Data, keys[:8]), value)
 			}
 		}
+	case message.DropAll:
+		part.clear()
 	default:
 		for key := range slices.Chunk(r.Key, 8) {
-			if value, _ := part.remove(key); len(r.Key) == 8 {
+			value, found := part.remove(key)
+			if len(r.Key) == 8 && found {
 				reply.Data = value
+			} else if len(r.Key) == 8 {
+				reply.Status = message.NoElement
 			}
 		}
 	}

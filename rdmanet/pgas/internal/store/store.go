@@ -99,7 +99,7 @@ func (s *Store) Do(r *message.Request) (reply message.Reply) {
 		return reply
 	case message.Create:
 		return s.create(r)
-	case message.Keep, message.Fetch, message.Replace, message.Drop:
+	case message.Keep, message.Fetch, message.Replace, message.Drop, message.DropAll:
 		return s.onPart(r)
 	default:
 		return s.onContainer(r)
