@@ -143,6 +143,34 @@ func TestAnInterfaceThatIsCopiedSharesItsSlice(t *testing.T) {
 	assert.Same(t, &got[0].([]int)[:2][1], &got[1].([]int)[:2][1])
 }
 
+// lateOverlap repeats a pointer, which lets the sender stop watching a type that
+// cannot overlap. Only then come the two references that do.
+func lateOverlap[P, Q any](t *testing.T, p *P, q Q) {
+	t.Helper()
+	type all struct {
+		Repeats []*P
+		Other   [1]*struct{ Q Q }
+	}
+	first := new(P)
+	sent := &all{[]*P{first, first, p}, [1]*struct{ Q Q }{{q}}}
+	assert.Empty(t, new(aliasing).compare(sent, roundTrip(t, sent)), "%T and %T", p, q)
+}
+
+func TestOverlapsAfterRepeats(t *testing.T) {
+	type outer struct {
+		_   int64
+		row [3]int32
+	}
+	v := &outer{row: [3]int32{1, 2, 3}}
+	lateOverlap(t, v, &v.row[1])
+	lateOverlap(t, v, v.row[1:])
+	lateOverlap(t, &v.row[1], v)
+	lateOverlap(t, &v.row[1], (*tally)(&v.row[1]))
+	lateOverlap(t, &v.row[1], any(&v.row))
+	lateOverlap(t, (*[2]int32)(v.row[:]), (*[2]int32)(v.row[1:]))
+	lateOverlap(t, v, map[*int32]slot{&v.row[2]: {}})
+}
+
 // Sent one by one, these suffixes would take gigabytes.
 func TestOverlapsAreSentOnce(t *testing.T) {
 	n := scaled(30_000)

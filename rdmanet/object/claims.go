@@ -19,10 +19,6 @@ type claims struct {
 	bits  []pageBits // the first is all ones, and serves every page that is claimed whole
 	runs  []pageRun  // sorted; their pages have no slots
 	idle  idleness
-
-	// The page of the last claim.
-	page uintptr
-	last *pageBits
 }
 
 const (
@@ -38,7 +34,8 @@ type (
 	pageBits [pageSize / 64]uint64
 	byteRun  struct{ first, end uintptr }
 	pageRun  struct{ first, end uintptr }
-	// pageSlot is free if its page is zero, where nothing is ever allocated.
+	// pageSlot is free if its page is zero, where nothing is ever allocated. Callers
+	// keep that of their last claim, since things of one type tend to lie together.
 	pageSlot struct {
 		page uintptr
 		bits uint32
@@ -47,11 +44,11 @@ type (
 
 // claimNear claims free bytes that lie in one word of the last page, and otherwise
 // does nothing. It is small enough to be inlined.
-func (c *claims) claimNear(at, size uintptr) bool {
-	if at>>pageShift != c.page || at%64+size > 64 {
+func (c *claims) claimNear(last *pageSlot, at, size uintptr) bool {
+	if at>>pageShift != last.page || at%64+size > 64 {
 		return false
 	}
-	word, mask := &c.last[at%pageSize/64], (uint64(1)<<size-1)<<(at%64)
+	word, mask := &c.bits[last.bits][at%pageSize/64], (uint64(1)<<size-1)<<(at%64)
 	if *word&mask != 0 {
 		return false
 	}
@@ -60,7 +57,7 @@ func (c *claims) claimNear(at, size uintptr) bool {
 }
 
 // claim reports whether the bytes were all free. If not, it may have claimed some.
-func (c *claims) claim(at, size uintptr) bool {
+func (c *claims) claim(last *pageSlot, at, size uintptr) bool {
 	switch {
 	case size == 0:
 		return true
@@ -76,17 +73,17 @@ func (c *claims) claim(at, size uintptr) bool {
 	case c.count == len(c.few):
 		c.count++
 		for _, r := range c.few {
-			c.claim(r.first, r.end-r.first)
+			c.claim(last, r.first, r.end-r.first)
 		}
 	case at%64+size <= 64:
-		return c.turnTo(at>>pageShift) && c.claimNear(at, size)
+		return c.turnTo(last, at>>pageShift) && c.claimNear(last, at, size)
 	}
 	for size > 0 {
 		page, from := at>>pageShift, at%pageSize
 		n, free := min(size, pageSize-from), false
 		switch {
 		case n < pageSize:
-			free = c.turnTo(page) && c.last.claim(from, from+n)
+			free = (page == last.page || c.turnTo(last, page)) && c.bits[last.bits].claim(from, from+n)
 		case size >= minRun*pageSize:
 			n = size &^ (pageSize - 1)
 			free = c.claimRun(pageRun{page, page + n>>pageShift})
@@ -117,7 +114,7 @@ func (b *pageBits) claim(from, to uintptr) bool {
 }
 
 // turnTo makes page the last one, unless it is part of a run.
-func (c *claims) turnTo(page uintptr) bool {
+func (c *claims) turnTo(last *pageSlot, page uintptr) bool {
 	i := c.slot(page)
 	if c.slots[i].page == 0 {
 		if c.meetsRun(pageRun{page, page + 1}) {
@@ -126,7 +123,7 @@ func (c *claims) turnTo(page uintptr) bool {
 		c.fill(i, pageSlot{page: page, bits: uint32(len(c.bits))})
 		c.bits = append(c.bits, pageBits{})
 	}
-	c.page, c.last = page, &c.bits[c.slots[i].bits]
+	*last = c.slots[i]
 	return true
 }
 
@@ -230,5 +227,5 @@ func (c *claims) reset() {
 	for _, i := range c.used {
 		c.slots[i].page = 0
 	}
-	c.used, c.bits, c.runs, c.page, c.last = c.used[:0], c.bits[:min(1, len(c.bits))], c.runs[:0], 0, nil
+	c.used, c.bits, c.runs = c.used[:0], c.bits[:min(1, len(c.bits))], c.runs[:0]
 }

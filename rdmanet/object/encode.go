@@ -17,6 +17,7 @@ type encoder struct {
 	out     output
 	zones   sentZones
 	catalog catalog
+	apart   map[*plan]bool // what plan.apart has said
 	defined []*concrete
 	tags    tags
 	spent   cost // by earlier values
@@ -140,9 +141,15 @@ func (e *encoder) isNew(p *plan, to sliceWords, length extent, size int, c cost)
 		return false
 	}
 	if !e.tree {
-		if table := e.seen.of(p); !table.repeating && e.claims.claimNear(uintptr(to.data), uintptr(size)) {
-			table.add(uintptr(to.data), length)
-		} else if e.repeats(p, table, to, length, size) {
+		switch at, table := uintptr(to.data), e.seen.of(p); {
+		case table.hashed:
+			if number, found := table.findOrAdd(at); found {
+				e.repeat(number)
+				return false
+			}
+		case e.claims.claimNear(&table.last, at, uintptr(size)):
+			table.add(at, length)
+		case e.repeats(p, table, to, length, size):
 			return false
 		}
 	}
@@ -162,22 +169,32 @@ func (e *encoder) overlap(p *plan, to sliceWords) {
 // repeats writes a reference that repeats another. A new one it claims and numbers.
 func (e *encoder) repeats(p *plan, table *seen, to sliceWords, length extent, size int) bool {
 	at := uintptr(to.data)
-	var number uint32
-	if table.repeating {
-		number, table.repeating = table.find(at, length)
+	number, found := uint32(0), false
+	if table.chained > 0 { // there have been repeats, so this may well be one
+		number, found = table.find(at, length)
 	}
-	if !table.repeating {
-		if e.claims.claim(at, uintptr(size)) {
+	if !found {
+		if e.claims.claim(&table.last, at, uintptr(size)) {
 			table.add(at, length)
 			return false
 		}
-		if number, table.repeating = table.find(at, length); !table.repeating {
+		if number, found = table.find(at, length); !found {
 			e.overlap(p, to)
 		}
+		apart, known := e.apart[p]
+		if !known {
+			apart = p.apart(e.plan)
+			e.apart[p] = apart
+		}
+		table.hashed = apart
 	}
+	e.repeat(number)
+	return true
+}
+
+func (e *encoder) repeat(number uint32) {
 	e.out.mark(markRepeat)
 	e.out.number(uint64(number))
-	return true
 }
 
 func (e *encoder) pointer(p *plan, at unsafe.Pointer, l level) {

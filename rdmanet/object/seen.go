@@ -3,6 +3,7 @@ package object
 import (
 	"fmt"
 	"math"
+	"unsafe"
 )
 
 // seen numbers the referents of one type in the value that is being sent.
@@ -15,10 +16,12 @@ import (
 type seen struct {
 	chains  []uint32 // the number of the first entry, plus one
 	entries []sighting
-	chained int // of entries
-	// repeating says that the last reference was a repeat, so the next is looked for first.
-	repeating bool
-	idle      idleness
+	chained int      // of entries
+	last    pageSlot // of the last claim
+	// hashed says that the value has repeats of a type whose referents lie apart. From
+	// then on each is chained at once, and none is claimed.
+	hashed bool
+	idle   idleness
 }
 
 type sighting struct {
@@ -77,6 +80,25 @@ func (s *seen) find(address uintptr, length extent) (number uint32, found bool) 
 	return 0, false
 }
 
+// findOrAdd is find and then add, for a table of pointers whose entries are all chained.
+func (s *seen) findOrAdd(address uintptr) (number uint32, found bool) {
+	if len(s.entries) == cap(s.entries) {
+		s.grow()
+		s.chainAll()
+	}
+	chain := s.chain(address, 0)
+	for i := *chain; i != 0; {
+		e := &s.entries[i-1]
+		if e.address == address {
+			return i - 1, true
+		}
+		i = e.next
+	}
+	s.entries = append(s.entries, sighting{address: address, next: *chain})
+	*chain, s.chained = uint32(len(s.entries)), len(s.entries)
+	return 0, false
+}
+
 func (s *seen) chainAll() {
 	if len(s.chains) < 2*cap(s.entries) {
 		s.chains, s.chained = make([]uint32, 2*cap(s.entries)), 0
@@ -87,6 +109,20 @@ func (s *seen) chainAll() {
 		e.next, *chain = *chain, uint32(i+1)
 	}
 	s.chained = len(s.entries)
+}
+
+// fetch loads the start of each pointer's chain, and returns a sum of what it read.
+func (s *seen) fetch(pointers []unsafe.Pointer) (sum uint32) {
+	if s.chained == 0 {
+		return 0
+	}
+	for _, at := range pointers {
+		sum += *s.chain(uintptr(at), 0)
+	}
+	for _, at := range pointers {
+		sum += s.entries[max(*s.chain(uintptr(at), 0), 1)-1].next
+	}
+	return sum
 }
 
 // reset empties the table in time proportional to its entries.
@@ -101,7 +137,7 @@ func (s *seen) reset() {
 			*s.chain(e.address, e.length) = 0
 		}
 	}
-	s.entries, s.chained, s.repeating = s.entries[:0], 0, false
+	s.entries, s.chained, s.last, s.hashed = s.entries[:0], 0, pageSlot{}, false
 }
 
 // sparse is how many times larger than its contents a table is when it is far too large.

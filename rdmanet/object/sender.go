@@ -35,7 +35,7 @@ func NewSender[T any](c net.Conn) *Sender[T] {
 	e, t := &s.encoder, reflect.TypeFor[T]()
 	e.name, e.root = t.String(), unsafe.Pointer(s.root)
 	e.out = output{conn: c, tap: tap.Of(c)}
-	e.tags.byWord, e.zones.numbers = map[unsafe.Pointer]int{}, map[zone]int{}
+	e.tags.byWord, e.zones.numbers, e.apart = map[unsafe.Pointer]int{}, map[zone]int{}, map[*plan]bool{}
 	if e.plan, s.err = planOf(t); s.err == nil {
 		e.out.preamble, s.err = preamble(graphStream, e.catalog.describe(t))
 	}

@@ -115,7 +115,7 @@ const lookahead = 64
 func (e *encoder) leaves(p *plan, pointers []unsafe.Pointer, l level) {
 	for ; len(pointers) > lookahead; pointers = pointers[lookahead:] {
 		if scattered(pointers[:lookahead]) && p.elem.size > 0 {
-			e.fetch(pointers[:lookahead])
+			e.fetch(p, pointers[:lookahead])
 		}
 		e.someLeaves(p, pointers[:lookahead], l)
 	}
@@ -129,14 +129,18 @@ func scattered(pointers []unsafe.Pointer) bool {
 
 // fetch loads what the walk will need. These loads do not depend on each other, so
 // their cache misses overlap, while the walk would wait for each in turn.
-func (e *encoder) fetch(pointers []unsafe.Pointer) {
+func (e *encoder) fetch(p *plan, pointers []unsafe.Pointer) {
 	var sum byte
 	for _, at := range pointers {
 		if at != nil {
 			sum += *(*byte)(at)
 		}
 	}
-	e.fetched = sum + byte(e.claims.fetch(pointers))
+	table := e.seen.of(p)
+	if !table.hashed {
+		sum += byte(e.claims.fetch(pointers))
+	}
+	e.fetched = sum + byte(table.fetch(pointers))
 }
 
 func (e *encoder) someLeaves(p *plan, pointers []unsafe.Pointer, l level) {
@@ -146,12 +150,17 @@ func (e *encoder) someLeaves(p *plan, pointers []unsafe.Pointer, l level) {
 			e.pointer(p, at, l)
 			continue
 		}
-		if !e.tree {
-			if !table.repeating && e.claims.claimNear(uintptr(at), uintptr(size)) {
-				table.add(uintptr(at), 0)
-			} else if e.repeats(p, table, sliceWords{data: at}, 0, size) {
+		switch {
+		case e.tree:
+		case table.hashed:
+			if number, found := table.findOrAdd(uintptr(at)); found {
+				e.repeat(number)
 				continue
 			}
+		case e.claims.claimNear(&table.last, uintptr(at), uintptr(size)):
+			table.add(uintptr(at), 0)
+		case e.repeats(p, table, sliceWords{data: at}, 0, size):
+			continue
 		}
 		e.cost += each
 		o.run++
