@@ -41,7 +41,7 @@ func (h Host) CutAll(t testing.TB) (undo func()) {
 // on the RDMA network.
 func (h Host) Lossy(t testing.TB, percent float64) (undo func()) {
 	t.Helper()
-	return h.change(t,
+	return h.Change(t,
 		fmt.Sprintf("tc qdisc add dev %s root netem loss %f%%", site.RDMAInterface, percent),
 		fmt.Sprintf("tc qdisc del dev %s root", site.RDMAInterface))
 }
@@ -51,7 +51,7 @@ func (h Host) Lossy(t testing.TB, percent float64) (undo func()) {
 func (h Host) SetMTU(t testing.TB, mtu int) (undo func()) {
 	t.Helper()
 	// An MTU below 1280 takes the IPv6 address away.
-	return h.change(t,
+	return h.Change(t,
 		fmt.Sprintf("ip link set %s mtu %d", site.RDMAInterface, mtu),
 		fmt.Sprintf("ip link set %[1]s mtu %[2]d; ip address replace %[3]s dev %[1]s",
 			site.RDMAInterface, site.MTU, h.guest.Prefix6()))
@@ -60,7 +60,7 @@ func (h Host) SetMTU(t testing.TB, mtu int) (undo func()) {
 // AddAddress gives the guest one more address on its RDMA device.
 func (h Host) AddAddress(t testing.TB, prefix netip.Prefix) (undo func()) {
 	t.Helper()
-	return h.change(t,
+	return h.Change(t,
 		fmt.Sprintf("ip address add %s dev %s", prefix, site.RDMAInterface),
 		fmt.Sprintf("ip address del %s dev %s", prefix, site.RDMAInterface))
 }
@@ -69,7 +69,7 @@ func (h Host) AddAddress(t testing.TB, prefix netip.Prefix) (undo func()) {
 // the RDMA device, but its only interface is a veth pair to the guest.
 func (h Host) AddNamespace(t testing.TB) (name string, addr netip.Addr) {
 	t.Helper()
-	h.change(t, `ip netns add pod
+	h.Change(t, `ip netns add pod
 		ip link add pod type veth peer name eth0 netns pod
 		ip address add 10.9.0.1/24 dev pod
 		ip link set pod up
@@ -83,13 +83,14 @@ func (h Host) AddNamespace(t testing.TB) (name string, addr netip.Addr) {
 func (h Host) filter(t testing.TB, rules string) (undo func()) {
 	t.Helper()
 	table := fmt.Sprintf("table inet rdmalab%d", filters.Add(1))
-	return h.change(t,
+	return h.Change(t,
 		fmt.Sprintf("nft '%s { chain cut { type filter hook input priority 0; iifname lo accept; %s; }; }'", table, rules),
 		"nft delete "+table)
 }
 
-// change runs apply. It runs revert once: when undo is called, or at cleanup.
-func (h Host) change(t testing.TB, apply, revert string) (undo func()) {
+// Change runs the shell command apply in the guest. It runs revert once: when
+// undo is called, or at cleanup.
+func (h Host) Change(t testing.TB, apply, revert string) (undo func()) {
 	t.Helper()
 	h.requireGuest(t)
 	h.Run(t, apply)

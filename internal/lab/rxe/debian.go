@@ -16,7 +16,7 @@ import (
 var guestPackages = []string{
 	"qemu-system-x86", "busybox-static", "cpio", "kmod", "xz-utils",
 	"iproute2", "nftables", "ibverbs-providers", "ibverbs-utils", "rdmacm-utils", "curl",
-	"redis-server", "redis-tools",
+	"redis-server", "redis-tools", "wireguard-tools",
 }
 
 // installPackages installs the guestPackages that are missing.
