@@ -11,6 +11,7 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/handshake"
 	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/route"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
 )
@@ -73,13 +74,13 @@ func (a *attempt) step(ctx context.Context) (context.Context, context.CancelFunc
 // start finds a door and announces the connection there. It fails only where
 // package net would have.
 func (a *attempt) start(ctx context.Context, raw syscall.RawConn) error {
-	session, route := a.knock(ctx, raw)
+	session, target := a.knock(ctx, raw)
 	source := a.source
 	if session == nil && !source.IsValid() {
 		return nil
 	}
 	if !source.IsValid() {
-		source = netip.AddrPortFrom(route.Source, 0)
+		source = netip.AddrPortFrom(target.Source, 0)
 	}
 	source, err := sock.Bind(raw, source)
 	if session == nil {
@@ -148,8 +149,9 @@ func (a *attempt) try(ctx context.Context, run func(context.Context) error) {
 		a.spoiled = true
 		return
 	}
-	// A server that gives its reason is working, however slowly.
-	if !offer.Declined() && time.Since(began) >= min(costlyWait, a.settings.SetupTimeout) {
+	// A server that gives its reason is working, however slowly, and the next
+	// connection to it may be routed otherwise.
+	if !offer.Declined() && !route.IsVerdict(a.why.Code) && time.Since(began) >= min(costlyWait, a.settings.SetupTimeout) {
 		a.misses.add(a.endpoint(), a.why)
 	}
 	step, cancel, _ = a.step(ctx)

@@ -23,7 +23,7 @@ func (a *attempt) knock(ctx context.Context, raw syscall.RawConn) (fabric.Sessio
 		if !a.settings.Transports.Has(a.kind) || a.kind == transport.SharedMemory && !route.Local {
 			continue
 		}
-		session, why := a.knockAt(ctx, f, route)
+		session, why := a.knockAt(ctx, f, raw, &route)
 		if why == nil {
 			a.why = nil
 			return session, route
@@ -44,7 +44,7 @@ func (a *attempt) knock(ctx context.Context, raw syscall.RawConn) (fabric.Sessio
 }
 
 func (a *attempt) route(raw syscall.RawConn) (fabric.Target, error) {
-	if a.base.Control != nil || a.base.ControlContext != nil {
+	if a.controlled() {
 		if err := sock.CheckDialer(raw); err != nil {
 			return fabric.Target{}, err
 		}
@@ -55,14 +55,13 @@ func (a *attempt) route(raw syscall.RawConn) (fabric.Target, error) {
 	if err := a.ports.check(); err != nil {
 		return fabric.Target{}, err
 	}
-	route, err := sock.Route(a.target)
-	if a.source.IsValid() {
-		route.Source = a.source.Addr()
-	}
-	return route, err
+	return sock.RouteFrom(a.source, a.target)
 }
 
-func (a *attempt) knockAt(ctx context.Context, f fabric.Fabric, route fabric.Target) (fabric.Session, *reason.Error) {
+// controlled reports whether the program has had the socket in its hands.
+func (d *dial) controlled() bool { return d.base.Control != nil || d.base.ControlContext != nil }
+
+func (a *attempt) knockAt(ctx context.Context, f fabric.Fabric, raw syscall.RawConn, route *fabric.Target) (fabric.Session, *reason.Error) {
 	if why := a.Ledger.Drained(a.kind); why != nil {
 		return nil, why
 	}
@@ -70,9 +69,9 @@ func (a *attempt) knockAt(ctx context.Context, f fabric.Fabric, route fabric.Tar
 		return nil, why
 	}
 	if a.kind == transport.RDMA {
-		return a.knockAtHost(ctx, f, route)
+		return a.knockAtHost(ctx, f, raw, route)
 	}
-	session, err := f.Knock(ctx, route, a.settings) // which answers at once
+	session, err := f.Knock(ctx, *route, a.settings) // which answers at once
 	if err != nil {
 		return nil, reason.Of(err)
 	}
@@ -84,7 +83,7 @@ func (a *attempt) knockAt(ctx context.Context, f fabric.Fabric, route fabric.Tar
 }
 
 // knockAtHost knocks across the network, where there may be no answer.
-func (a *attempt) knockAtHost(ctx context.Context, f fabric.Fabric, route fabric.Target) (fabric.Session, *reason.Error) {
+func (a *attempt) knockAtHost(ctx context.Context, f fabric.Fabric, raw syscall.RawConn, route *fabric.Target) (fabric.Session, *reason.Error) {
 	host := hostOf(a.kind, a.settings.RDMAAddr(a.target.Addr()))
 	queued, cancel, _ := a.step(ctx)
 	defer cancel()
@@ -94,7 +93,7 @@ func (a *attempt) knockAtHost(ctx context.Context, f fabric.Fabric, route fabric
 	}
 	if why, due := a.misses.recall(host); why != nil && a.mayFallBack() {
 		if due {
-			go a.retry(f, route, host)
+			go a.retry(f, *route, host)
 		}
 		return nil, why
 	}
@@ -104,7 +103,7 @@ func (a *attempt) knockAtHost(ctx context.Context, f fabric.Fabric, route fabric
 
 	step, cancel, wait := a.step(ctx)
 	defer cancel()
-	session, err := f.Knock(step, route, a.settings)
+	session, err := a.knockIfRouted(step, f, raw, route)
 	if err == nil {
 		a.misses.forget(host)
 		return session, nil
@@ -113,10 +112,37 @@ func (a *attempt) knockAtHost(ctx context.Context, f fabric.Fabric, route fabric
 	if why.Code == reason.NoAnswer && ctx.Err() == nil {
 		a.missed = host
 		if a.misses.add(host, why) && wait < a.settings.SetupTimeout {
-			go a.retry(f, route, host) // it may only have needed more time than this dial had
+			go a.retry(f, *route, host) // it may only have needed more time than this dial had
 		}
 	}
 	return nil, why
+}
+
+// knockIfRouted knocks unless TCP is going to take another way than the fabric,
+// and corrects the route's source by the socket's options.
+//
+// Without a Control function, only a cgroup's program can have set any. They are
+// then read after the knock, so that a dial to a plain server does not pay for it.
+func (a *attempt) knockIfRouted(ctx context.Context, f fabric.Fabric, raw syscall.RawConn, route *fabric.Target) (_ fabric.Session, err error) {
+	var early syscall.RawConn
+	if a.controlled() {
+		early = raw
+	}
+	if *route, err = f.CheckDial(early, *route, a.settings); err != nil {
+		return nil, err
+	}
+	session, err := f.Knock(ctx, *route, a.settings)
+	if err != nil || a.controlled() {
+		return session, err
+	}
+	if err = sock.CheckDialer(raw); err == nil {
+		*route, err = f.CheckDial(raw, *route, a.settings)
+	}
+	if err != nil {
+		session.Close()
+		return nil, err
+	}
+	return session, nil
 }
 
 func knockFailure(err error) *reason.Error {

@@ -8,6 +8,7 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/handshake"
 	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/route"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
 )
@@ -73,21 +74,25 @@ func (l *Listener) expecting(on bool) {
 
 func (l *Listener) enqueuePlain(tcp *net.TCPConn, why *reason.Error) {
 	if why == nil {
-		why = l.whyPlain(sock.Ends(tcp))
+		why = l.whyPlain(tcp)
 	}
 	l.config.Ledger.Plain(tcp, why)
 	l.enqueue(tcp)
 }
 
-// whyPlain blames the door that the client would have used if that is shut, and
-// otherwise the client.
-func (l *Listener) whyPlain(ends fabric.Ends) *reason.Error {
+// whyPlain blames the door that the client would have used if that is shut,
+// then the way by which the connection came, and otherwise the client.
+func (l *Listener) whyPlain(tcp *net.TCPConn) *reason.Error {
+	ends := sock.Ends(tcp)
 	local := ends.Remote.Addr().IsLoopback() || ends.Remote.Addr() == ends.Local.Addr()
 	why := reason.SwitchedOff
 	for _, d := range l.doors {
 		if local || d.fabric.Transport() != transport.SharedMemory {
 			if why = d.whyShut(); why == nil {
 				why = l.config.Ledger.Drained(d.fabric.Transport())
+			}
+			if why == nil && !local {
+				why = route.ExplainArrival(tcp, l.config.Settings)
 			}
 			break
 		}

@@ -7,7 +7,7 @@ import (
 )
 
 // ReasonCode is the stable name of one kind of reason for using TCP. Later
-// versions may add codes, but never rename one.
+// versions may add codes.
 type ReasonCode string
 
 // The reason codes.
@@ -30,6 +30,15 @@ const (
 	ReasonPermission = ReasonCode(reason.Permission)
 	// The route to the peer leaves by no RDMA device.
 	ReasonNoRoute = ReasonCode(reason.NoRoute)
+	// The TCP connection takes another way than RDMA would, as by a mark, a rule or a VRF.
+	ReasonOtherRoute = ReasonCode(reason.OtherRoute)
+	// The TCP connection goes through a tunnel, such as WireGuard.
+	ReasonTunnel = ReasonCode(reason.Tunnel)
+	// The TCP connection is under an IPsec policy.
+	ReasonIPsec = ReasonCode(reason.IPsec)
+	// It cannot be seen whether the TCP connection is routed or encrypted
+	// in a way that RDMA would not be.
+	ReasonRouteUnknown = ReasonCode(reason.RouteUnknown)
 	// The destination or the device is not among the allowed ones.
 	ReasonNotAllowed = ReasonCode(reason.NotAllowed)
 	// One side has used up its pinned memory.

@@ -3,6 +3,7 @@ package setup
 import (
 	"context"
 	"net/netip"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -113,4 +114,24 @@ func TestAnnouncedAddressMustBeTheRDMASource(t *testing.T) {
 	}
 	r.listen()
 	r.requireFallback(rdmanet.ReasonUntrusted, rdmanet.ReasonUntrusted)
+}
+
+// The next connection to the same server may have another mark, however slow the check was.
+func TestVerdictOnARouteReachesBothEndsAndHoldsForOneConnection(t *testing.T) {
+	for _, end := range []string{"client", "server"} {
+		t.Run(end, func(t *testing.T) {
+			r := simRig(t)
+			var checks atomic.Int32
+			map[string]*side{"client": r.client, "server": r.server}[end].checkRoute = func() error {
+				if checks.Add(1) > 1 {
+					return nil
+				}
+				time.Sleep(brief)
+				return reason.New(reason.IPsec, "encrypted")
+			}
+			r.listen()
+			r.requireFallback(rdmanet.ReasonIPsec, rdmanet.ReasonIPsec)
+			r.requireAccelerated()
+		})
+	}
 }

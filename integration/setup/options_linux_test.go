@@ -66,6 +66,10 @@ func TestDialerOptionsThatRuleOutADoor(t *testing.T) {
 		"TCP_FASTOPEN_CONNECT": switchOn(unix.IPPROTO_TCP, unix.TCP_FASTOPEN_CONNECT),
 		"SO_BINDTODEVICE":      bindToLoopback,
 		"bound by a Control":   setting(func(fd int) error { return unix.Bind(fd, &unix.SockaddrInet4{Addr: loopback.As4()}) }),
+		"by a Control": setting(func(fd int) error { // an address, and no port yet
+			return cmp.Or(unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1),
+				unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 2}}))
+		}),
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := shmRig(t)

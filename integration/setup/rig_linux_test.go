@@ -49,6 +49,8 @@ type side struct {
 	// deafAt makes the nth Receive wait until its context ends.
 	deafAt                int
 	reserveErr, attachErr error
+	// checkRoute replaces the verdict on a connection's route.
+	checkRoute func() error
 }
 
 func (s *side) Knock(ctx context.Context, t fabric.Target, config *settings.Settings) (fabric.Session, error) {
@@ -124,6 +126,13 @@ func (s *session) Reserve(size ringbuf.Size) error {
 		return s.side.reserveErr
 	}
 	return s.Session.Reserve(size)
+}
+
+func (s *session) CheckRoute(tcp *net.TCPConn) error {
+	if s.side.checkRoute != nil {
+		return s.side.checkRoute()
+	}
+	return s.Session.CheckRoute(tcp)
 }
 
 func (s *session) Attach() error {

@@ -2,7 +2,9 @@ package fabric
 
 import (
 	"context"
+	"net"
 	"net/netip"
+	"syscall"
 
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
@@ -13,6 +15,10 @@ import (
 // Fabric is one way to reach peers. Its errors carry a reason.
 type Fabric interface {
 	Transport() transport.Kind
+	// CheckDial returns a reason if the TCP connection to the target is going to
+	// take a way that this fabric would not. It sends nothing. If raw is not nil,
+	// that socket's options count too, and the result has the source that they select.
+	CheckDial(raw syscall.RawConn, t Target, s *settings.Settings) (Target, error)
 	// Knock opens a session with the door of the listener at the target.
 	Knock(ctx context.Context, t Target, s *settings.Settings) (Session, error)
 	// Open opens the door of a TCP listener.
@@ -25,7 +31,14 @@ type Target struct {
 	Source netip.Addr
 	Local  bool // an address of this host
 	OnLink bool // reached without a router
+
+	SourceFixed bool      // the program chose Source
+	Link        LinkIndex // the interface that the route leaves by
+	ByRule      bool      // the route is not from the main table
 }
+
+// LinkIndex is the kernel's number for a network interface. Zero is none.
+type LinkIndex int
 
 // Binding is the address of a TCP listener, as the kernel reports it.
 type Binding struct {
@@ -81,6 +94,9 @@ type Session interface {
 	// Vouch checks that the peer can be the owner of the remote end of a TCP
 	// connection that both sides have accepted or connected.
 	Vouch(tcp Ends) error
+	// CheckRoute returns a reason if the session's path would get round the
+	// routing or the encryption that this host gives to the TCP connection.
+	CheckRoute(tcp *net.TCPConn) error
 
 	// RingSize returns the size of ring that this side would like.
 	RingSize() ringbuf.Size

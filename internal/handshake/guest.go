@@ -67,6 +67,9 @@ func (l *Lobby) Serve(ctx context.Context, s fabric.Session, expecting func(bool
 	if err == nil {
 		err = s.Vouch(g.ends)
 	}
+	if err == nil {
+		err = s.CheckRoute(tcp)
+	}
 	if err != nil {
 		if !g.declined && !errors.Is(err, errGivenUp) {
 			_ = sendDecline(s, reason.Of(err).Code)

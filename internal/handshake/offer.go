@@ -57,6 +57,9 @@ func (o *Offer) Finish(ctx context.Context, tcp *net.TCPConn) (fabric.Link, erro
 	if err := o.session.Vouch(o.ends); err != nil {
 		return nil, err
 	}
+	if err := o.session.CheckRoute(tcp); err != nil {
+		return nil, err
+	}
 
 	o.written = true
 	mine, hash := newToken(), proof(o.token, o.session.Identity())

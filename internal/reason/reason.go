@@ -10,8 +10,8 @@ import (
 	"syscall"
 )
 
-// Code is the stable name of one kind of reason. Codes reach logs, metrics and
-// programs, so none is ever renamed.
+// Code is the stable name of one kind of reason. Codes reach logs, metrics,
+// programs and peers.
 type Code string
 
 // The codes. The remedies table says what each one means.
@@ -25,6 +25,10 @@ const (
 	IWARP        Code = "iwarp"
 	Permission   Code = "permission"
 	NoRoute      Code = "no-route"
+	OtherRoute   Code = "other-route"
+	Tunnel       Code = "tunnel"
+	IPsec        Code = "ipsec"
+	RouteUnknown Code = "route-unknown"
 	NotAllowed   Code = "not-allowed"
 	Memlock      Code = "memlock"
 	PlainPeer    Code = "plain-peer"
@@ -50,6 +54,10 @@ var remedies = map[Code]string{
 	IWARP:        "streams need InfiniBand or RoCE: switch the card to RoCE if it has both",
 	Permission:   "let this user open /dev/infiniband/*, and start the process as that user instead of calling setuid",
 	NoRoute:      "dial an address on the RDMA network, or map it to one with RDMANET_ADDRESS_MAP",
+	OtherRoute:   "leave it on TCP if that is meant; otherwise route it by the RDMA interface on both hosts (`ip rule`, `ip route get`)",
+	Tunnel:       "leave it on TCP, or allow RDMA outside the tunnel by mapping the address with RDMANET_ADDRESS_MAP",
+	IPsec:        "leave it on TCP, or allow unencrypted RDMA by mapping the address to another with RDMANET_ADDRESS_MAP",
+	RouteUnknown: "allow netlink, do without Multipath TCP and a fixed MSS, and look for a learnt path MTU with `ip route get`",
 	NotAllowed:   "list the destination in RDMANET_DESTINATIONS and the device in RDMANET_DEVICES",
 	Memlock:      "raise `ulimit -l` (Docker: --ulimit memlock=-1, systemd: LimitMEMLOCK=infinity) and RDMANET_PINNED_MEMORY",
 	PlainPeer:    "use rdmanet on both sides; if the peer does, ask its end of the connection for the reason",
@@ -71,8 +79,8 @@ func (c Code) Remedy() string { return remedies[c] }
 // Codes returns every code, in order.
 func Codes() []Code { return slices.Sorted(maps.Keys(remedies)) }
 
-// Known returns the code with the given name, which came from a peer. One that
-// this version does not have counts as a failed set-up.
+// Known returns the code with the given name, which came from a peer. Any other
+// text counts as a failed set-up.
 func Known(name string) Code {
 	if _, ok := remedies[Code(name)]; ok {
 		return Code(name)

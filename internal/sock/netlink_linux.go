@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"iter"
 	"net/netip"
 	"os"
 	"syscall"
@@ -11,21 +12,26 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/reason"
 )
 
 var native = binary.NativeEndian
 
+// Room for an answer. That about a link or a multipath route is a long one.
+const (
+	shortAnswer = 1 << 10
+	longAnswer  = 32 << 10
+)
+
 // ask sends the kernel one netlink request and returns its one answer. The
 // kernel answers within the send, so nothing here blocks.
-func ask(protocol int, kind uint16, body []byte) (*syscall.NetlinkMessage, error) {
+func ask(protocol int, kind uint16, body []byte, room int) (*syscall.NetlinkMessage, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
 	if err != nil {
 		return nil, os.NewSyscallError("netlink socket", err)
 	}
 	defer func() { _ = unix.Close(fd) }()
 
-	buf := make([]byte, unix.SizeofNlMsghdr, 1024)
+	buf := make([]byte, unix.SizeofNlMsghdr, room)
 	native.PutUint32(buf, uint32(unix.SizeofNlMsghdr+len(body)))
 	native.PutUint16(buf[4:], kind)
 	native.PutUint16(buf[6:], unix.NLM_F_REQUEST)
@@ -46,47 +52,50 @@ func ask(protocol int, kind uint16, body []byte) (*syscall.NetlinkMessage, error
 	return &answers[0], nil
 }
 
+// attributes are netlink attributes by their type.
+type attributes map[uint16][]byte
+
+func parseAttributes(b []byte) attributes {
+	found := attributes{}
+	for record := range records(b, unix.SizeofRtAttr) {
+		found[native.Uint16(record[2:])&^unix.NLA_F_NESTED] = record[unix.SizeofRtAttr:]
+	}
+	return found
+}
+
+// records splits b into records that start with their own length, in 16 bits,
+// and are aligned to four bytes.
+func records(b []byte, headerSize int) iter.Seq[[]byte] {
+	return func(yield func([]byte) bool) {
+		for len(b) >= headerSize {
+			size := int(native.Uint16(b))
+			if size < headerSize || size > len(b) || !yield(b[:size]) {
+				return
+			}
+			b = b[min(len(b), (size+3)&^3):]
+		}
+	}
+}
+
+// number returns the nth 32-bit word of an attribute, or zero.
+func (a attributes) number(kind uint16, nth int) int {
+	if value := a[kind]; len(value) >= 4*(nth+1) {
+		return int(native.Uint32(value[4*nth:]))
+	}
+	return 0
+}
+
+func appendAttribute(b []byte, kind uint16, value []byte) []byte {
+	b = native.AppendUint16(b, uint16(unix.SizeofRtAttr+len(value)))
+	b = append(native.AppendUint16(b, kind), value...)
+	return append(b, make([]byte, -len(value)&3)...)
+}
+
 func family(a netip.Addr) byte {
 	if a.Is4() {
 		return unix.AF_INET
 	}
 	return unix.AF_INET6
-}
-
-// Route looks up how the kernel would reach addr.
-func Route(addr netip.AddrPort) (fabric.Target, error) {
-	t, ip := fabric.Target{Addr: addr, OnLink: true}, addr.Addr()
-	if ip.IsLoopback() {
-		t.Local, t.Source = true, Loopback(ip.Is4())
-		return t, nil
-	}
-	body := make([]byte, unix.SizeofRtMsg)
-	body[0], body[1] = family(ip), byte(ip.BitLen())
-	body = native.AppendUint16(body, uint16(unix.SizeofRtAttr+ip.BitLen()/8))
-	body = append(native.AppendUint16(body, unix.RTA_DST), ip.AsSlice()...)
-
-	answer, err := ask(unix.NETLINK_ROUTE, unix.RTM_GETROUTE, body)
-	var attrs []syscall.NetlinkRouteAttr
-	if err == nil && len(answer.Data) >= unix.SizeofRtMsg {
-		const typeOffset = 7
-		t.Local = answer.Data[typeOffset] == unix.RTN_LOCAL
-		attrs, err = syscall.ParseNetlinkRouteAttr(answer)
-	}
-	for _, a := range attrs {
-		switch a.Attr.Type {
-		case unix.RTA_PREFSRC:
-			t.Source, _ = netip.AddrFromSlice(a.Value)
-		case unix.RTA_GATEWAY, unix.RTA_VIA:
-			t.OnLink = false
-		}
-	}
-	if err == nil && !t.Source.IsValid() {
-		err = errors.New("it has no source address")
-	}
-	if err != nil {
-		return t, reason.Wrap(reason.NoRoute, fmt.Sprintf("looking up the route to %v", ip), err)
-	}
-	return t, nil
 }
 
 // The parts of struct inet_diag_req_v2 and struct inet_diag_msg that Owner uses.
@@ -112,7 +121,7 @@ func Owner(e fabric.Ends) (UID, error) {
 	copy(id[20:], e.Remote.Addr().AsSlice())
 	native.PutUint64(id[40:], ^uint64(0)) // with any cookie
 
-	answer, err := ask(unix.NETLINK_SOCK_DIAG, unix.SOCK_DIAG_BY_FAMILY, body)
+	answer, err := ask(unix.NETLINK_SOCK_DIAG, unix.SOCK_DIAG_BY_FAMILY, body, shortAnswer)
 	if err != nil {
 		return 0, fmt.Errorf("sock_diag: %w", err)
 	}

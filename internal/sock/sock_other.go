@@ -18,8 +18,23 @@ var Unsupported = reason.New(reason.Unsupported, "this is "+runtime.GOOS)
 // Binding returns a reason why a listener cannot have doors.
 func Binding(*net.TCPListener) (fabric.Binding, error) { return fabric.Binding{}, Unsupported }
 
-// Route returns a reason why a dial cannot try a door.
-func Route(netip.AddrPort) (fabric.Target, error) { return fabric.Target{}, Unsupported }
+// LookUp fails.
+func LookUp(Flow) (Way, error) { return Way{}, Unsupported }
+
+// Hops fails.
+func Hops(Flow) ([]Hop, error) { return nil, Unsupported }
+
+// LinkOf fails.
+func LinkOf(LinkIndex) (Link, error) { return Link{}, Unsupported }
+
+// FlowOf fails.
+func FlowOf(syscall.RawConn, fabric.Ends) (Flow, error) { return Flow{}, Unsupported }
+
+// StateOf fails.
+func StateOf(*net.TCPConn) (State, error) { return State{}, Unsupported }
+
+// Arrival knows nothing.
+func Arrival(*net.TCPConn) LinkIndex { return 0 }
 
 // CheckDialer fails.
 func CheckDialer(syscall.RawConn) error { return Unsupported }

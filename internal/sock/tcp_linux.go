@@ -65,7 +65,11 @@ func CheckDialer(raw syscall.RawConn) (err error) {
 	controlErr := raw.Control(func(fd uintptr) {
 		err = refuse(int(fd),
 			option{unix.IPPROTO_TCP, unix.TCP_FASTOPEN_CONNECT, "TCP_FASTOPEN_CONNECT, which delays the connection until it has data"})
-		if err == nil && boundAddr(int(fd)).Port() != 0 {
+		if err != nil {
+			return
+		}
+		// IP_BIND_ADDRESS_NO_PORT binds an address and leaves the port open.
+		if bound := boundAddr(int(fd)); bound.Port() != 0 || !bound.Addr().IsUnspecified() {
 			err = reason.New(reason.SocketOption, "the socket was bound by a Control function")
 		}
 	})

@@ -16,9 +16,15 @@ import (
 
 // bind returns an ID on a usable device's address.
 func (m *manager) bind(local netip.AddrPort, o rc.Options) (*verbs.ID, error) {
+	id, _, err := m.bindToPort(local, o)
+	return id, err
+}
+
+// bindToPort is bind that also describes the device's port.
+func (m *manager) bindToPort(local netip.AddrPort, o rc.Options) (_ *verbs.ID, port verbs.PortInfo, _ error) {
 	id, err := m.newID()
 	if err != nil {
-		return nil, err
+		return nil, port, err
 	}
 	if err = id.Bind(local); err != nil {
 		code := reason.NoRoute
@@ -29,13 +35,13 @@ func (m *manager) bind(local netip.AddrPort, o rc.Options) (*verbs.ID, error) {
 		}
 		err = explain(fmt.Sprintf("binding to %v on an RDMA device", local), err, code)
 	} else {
-		_, err = usable(id, o)
+		port, err = usable(id, o)
 	}
 	if err != nil {
 		m.closeID(id)
-		return nil, err
+		return nil, port, err
 	}
-	return id, nil
+	return id, port, nil
 }
 
 func (m *manager) canBind(addr netip.Addr, o rc.Options) bool {

@@ -33,3 +33,6 @@ var _ rc.Provider = (*Provider)(nil)
 func New(budget *pinned.Budget) *Provider {
 	return &Provider{budget: budget, survey: survey{look: lookAtHost}}
 }
+
+// Usable returns a reason if none of the allowed devices can carry a stream.
+func (p *Provider) Usable(allowed []string) error { return p.survey.check(allowed) }

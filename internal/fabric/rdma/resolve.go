@@ -23,6 +23,7 @@ func (p *Provider) Resolve(ctx context.Context, source netip.Addr, remote netip.
 	defer m.release()
 
 	var id *verbs.ID
+	var port verbs.PortInfo
 	target := remote.Addr().Unmap()
 	loopback := target.IsLoopback() || target.IsUnspecified()
 	switch {
@@ -31,7 +32,7 @@ func (p *Provider) Resolve(ctx context.Context, source netip.Addr, remote netip.
 			remote = netip.AddrPortFrom(id.LocalAddr().Addr(), remote.Port())
 		}
 	case source.IsValid() && !source.IsUnspecified() && !source.IsLoopback():
-		id, err = m.bind(netip.AddrPortFrom(source, 0), o)
+		id, port, err = m.bindToPort(netip.AddrPortFrom(source, 0), o)
 	default:
 		id, err = m.newID()
 	}
@@ -41,7 +42,7 @@ func (p *Provider) Resolve(ctx context.Context, source netip.Addr, remote netip.
 	qp := newQueuePair(m, id, o)
 	qp.loopback = loopback
 	m.own(id, qp)
-	if err := qp.resolve(ctx, remote); err != nil {
+	if err := qp.resolve(ctx, remote, port); err != nil {
 		qp.Destroy()
 		why := reason.Of(err)
 		return nil, reason.Wrap(why.Code, fmt.Sprintf("finding an RDMA route to %v", remote.Addr()), why.Cause)
@@ -49,16 +50,18 @@ func (p *Provider) Resolve(ctx context.Context, source netip.Addr, remote netip.
 	return qp, nil
 }
 
-func (qp *queuePair) resolve(ctx context.Context, remote netip.AddrPort) error {
+// resolve finds the path. The port is the zero value unless the ID is bound to it.
+func (qp *queuePair) resolve(ctx context.Context, remote netip.AddrPort, port verbs.PortInfo) (err error) {
 	if err := qp.id.ResolveAddr(remote, resolveTimeout); err != nil {
 		return explain("resolving the address", err, reason.NoRoute)
 	}
 	if _, err := qp.await(ctx, verbs.EventAddrResolved); err != nil {
 		return err
 	}
-	port, err := usable(qp.id, qp.options)
-	if err != nil {
-		return err
+	if port.State != verbs.PortActive {
+		if port, err = usable(qp.id, qp.options); err != nil {
+			return err
+		}
 	}
 	if err := qp.tune(); err != nil {
 		return err

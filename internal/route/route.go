@@ -1,0 +1,167 @@
+// Package route decides whether RDMA may stand in for a TCP connection: only if
+// it would take the same way out of this host, and the host would not encrypt
+// the connection. It needs no privileges. Each end checks what its own host sends.
+//
+// RDMA's way is the one that rdma_cm finds (addr4_resolve and addr6_resolve in
+// Linux): from the source address, bound to the link that holds it, as root, and
+// with no mark, protocol, ports or type of service. Soft-RoCE looks again, as UDP.
+// A card then sends past every tunnel and IPsec policy.
+package route
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"syscall"
+
+	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sock"
+)
+
+// Path holds the addresses of an RDMA path, as this host sees it.
+type Path struct{ Local, Remote netip.Addr }
+
+// IsVerdict reports whether a code is one of this package's. Such a reason holds
+// for one connection, and says nothing about the next to the same server.
+func IsVerdict(code reason.Code) bool {
+	return code == reason.OtherRoute || code == reason.Tunnel || code == reason.IPsec || code == reason.RouteUnknown
+}
+
+// Check returns a reason if a connection, dialed or accepted, must not move to the path.
+func Check(tcp *net.TCPConn, p Path, s *settings.Settings) *reason.Error {
+	ends := sock.Ends(tcp)
+	if ends.Remote.Addr().IsLoopback() {
+		return nil
+	}
+	var c connection
+	var err error
+	if c.socket, err = sock.StateOf(tcp); err != nil {
+		return unknown(err)
+	}
+	if c.socket.Device != "" {
+		return refuse(reason.OtherRoute, "the socket is bound to %s", c.socket.Device)
+	}
+	mapped := func(from, to netip.Addr) bool { return from != to && s.RDMAAddr(from) == to }
+	c.ways, err = lookUp(c.socket.Flow, p, mapped(ends.Remote.Addr(), p.Remote) || mapped(ends.Local.Addr(), p.Local))
+	if came := c.socket.Arrival; err == nil && came != 0 && came != c.tcp.Link {
+		c.arrival, err = linksFrom(came)
+	}
+	if err == nil && c.fixedMSS() {
+		c.widestMTU, err = widestMTU()
+	}
+	if err != nil {
+		return unknown(err)
+	}
+	return c.decide()
+}
+
+// CheckDial is as much of [Check] as can be done before the socket connects, so
+// that not even a connection request takes the wrong way. The options of raw
+// count unless it is nil, and the result has the source that they select.
+//
+// A plain socket whose route is from the main table passes without a lookup.
+func CheckDial(raw syscall.RawConn, t fabric.Target, s *settings.Settings) (fabric.Target, *reason.Error) {
+	if t.Local {
+		return t, nil
+	}
+	flow := sock.Flow{To: t.Addr}
+	if raw != nil {
+		var err error
+		if flow, err = sock.FlowOf(raw, fabric.Ends{Remote: t.Addr}); err != nil {
+			return t, unknown(err)
+		}
+	}
+	mapped := s.RDMAAddr(t.Addr.Addr()) != t.Addr.Addr()
+	if flow.Mark == 0 && flow.TypeOfService == 0 && !t.ByRule {
+		if mapped {
+			return t, nil
+		}
+		return t, tunnelAt(t.Link)
+	}
+	if !t.SourceFixed {
+		way, err := sock.LookUp(flow)
+		if err != nil {
+			return t, unknown(err)
+		}
+		t.Source = way.Source
+	}
+	flow.From = netip.AddrPortFrom(t.Source, 0)
+	w, err := lookUp(flow, Path{Local: t.Source, Remote: t.Addr.Addr()}, mapped)
+	if err != nil {
+		return t, unknown(err)
+	}
+	return t, w.decide()
+}
+
+func unknown(err error) *reason.Error {
+	return reason.Wrap(reason.RouteUnknown, "looking at the connection's route", err)
+}
+
+func lookUp(flow sock.Flow, p Path, mapped bool) (w ways, err error) {
+	w.mapped = mapped
+	if w.tcp, err = sock.LookUp(flow); err != nil || w.tcp.Local {
+		return w, err
+	}
+	if w.links, err = linksFrom(w.tcp.Link); err != nil {
+		return w, err
+	}
+	if w.equals, err = sock.Hops(flow); err != nil {
+		return w, err
+	}
+	if mapped {
+		p = Path{Local: flow.From.Addr(), Remote: flow.To.Addr()}
+	} else if w.home, err = homeOf(p.Local); err != nil {
+		return w, err
+	}
+	var root sock.UID
+	for _, protocol := range []sock.Protocol{sock.NoProtocol, sock.UDP} {
+		way, err := sock.LookUp(sock.Flow{
+			From: netip.AddrPortFrom(p.Local, 0), To: netip.AddrPortFrom(p.Remote, 0),
+			Protocol: protocol, User: &root, Link: w.home,
+		})
+		if err != nil && !errors.Is(err, sock.ErrNoRoute) {
+			return w, err
+		}
+		w.rdma = append(w.rdma, way.Hop) // without a route, a hop that equals no other
+	}
+	return w, nil
+}
+
+// homeOf returns the link that holds an address of this host.
+func homeOf(addr netip.Addr) (sock.LinkIndex, error) {
+	hops, err := sock.Hops(sock.Flow{To: netip.AddrPortFrom(addr, 0)})
+	if err != nil {
+		return 0, fmt.Errorf("finding the interface of %v: %w", addr, err)
+	}
+	return hops[0].Link, nil
+}
+
+// linksFrom describes a link and those beneath it, such as the parent of a VLAN.
+func linksFrom(index sock.LinkIndex) (links []sock.Link, err error) {
+	const deepest = 8 // the kernel's limit on nesting
+	for range deepest {
+		link, err := sock.LinkOf(index)
+		if err != nil {
+			return nil, err
+		}
+		links = append(links, link)
+		// The Lower of a veth or netkit link is its other end.
+		if index = link.Lower; index == 0 || link.Kind == "veth" || link.Kind == "netkit" {
+			break
+		}
+	}
+	return links, nil
+}
+
+func widestMTU() (mtu int, err error) {
+	links, err := net.Interfaces()
+	for _, link := range links {
+		if link.Flags&(net.FlagUp|net.FlagLoopback) == net.FlagUp {
+			mtu = max(mtu, link.MTU)
+		}
+	}
+	return mtu, err
+}
