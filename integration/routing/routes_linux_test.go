@@ -132,6 +132,14 @@ func TestRDMATakesNoOtherWayThanTCP(t *testing.T) {
 			r.requireRDMA(t, c.unaffected, r.port+1)
 		})
 	}
+	t.Run("the server's firewall's mark", func(t *testing.T) {
+		l := link{server: end{policy: byMark.and(firewall("route hook output", "tcp $out"))}}
+		r.apply(t, l)
+		_, server := r.requireTCP(t, l, other, other)
+		assertAside(t, server)
+		r.server.Run(t, forgetPathMTU)
+		r.requireRDMA(t, link{}, r.port+1)
+	})
 
 	t.Run("a rule that leads the same way", func(t *testing.T) {
 		e := end{policy: rule("fwmark 7", "dev eth0"), socket: marked, root: true}
@@ -196,6 +204,14 @@ func TestRDMAGetsRoundNoTunnel(t *testing.T) {
 		client, _ := r.requireTCP(t, l, tunnel, tunnel)
 		assertEncrypted(t, client)
 		r.client.Run(t, forgetPathMTU)
+		r.requireRDMA(t, link{}, r.port+1)
+	})
+	t.Run("by the server's firewall", func(t *testing.T) {
+		l := link{server: end{policy: rule("fwmark 7", "dev wg0").and(firewall("route hook output", "tcp $out"))}}
+		r.apply(t, l)
+		_, server := r.requireTCP(t, l, tunnel, tunnel)
+		assertEncrypted(t, server)
+		r.server.Run(t, forgetPathMTU)
 		r.requireRDMA(t, link{}, r.port+1)
 	})
 	t.Run("a mapped address gets RDMA", func(t *testing.T) {

@@ -69,12 +69,21 @@ func (w ways) decide() *reason.Error {
 	return nil
 }
 
+// arrival is how the peer's packets come in. It is all that shows of a mark which
+// the peer's firewall sets. The zero value stands for TCP's own link, or for one
+// that cannot be seen.
+type arrival struct {
+	link  sock.LinkIndex
+	links []sock.Link // link, and then those beneath it
+	// queueless says that they come from no device's queue, on a host with a tunnel that has none.
+	queueless bool
+}
+
 // connection adds what only a connected socket shows.
 type connection struct {
 	ways
-	socket sock.State
-	// arrival holds the link of socket.Arrival and those beneath it, if that is not TCP's own.
-	arrival []sock.Link
+	socket  sock.State
+	arrival arrival
 	// widestMTU is the largest of any link. It is needed only with a fixed MSS.
 	widestMTU int
 }
@@ -99,12 +108,19 @@ func (c connection) decide() *reason.Error {
 	if why != nil {
 		return why
 	}
-	// This is all that shows of a mark which the client's firewall sets.
-	if why := tunnelIn(c.arrival); why != nil {
+	return c.arrival.decide(c.equals)
+}
+
+// decide returns a reason unless the packets come by a link of the hops.
+func (a arrival) decide(hops []sock.Hop) *reason.Error {
+	if a.queueless {
+		return refuse(reason.Tunnel, "the peer's packets come from a tunnel, not from the RDMA interface's queues")
+	}
+	if why := tunnelIn(a.links); why != nil {
 		return why
 	}
-	if len(c.arrival) > 0 && !slices.ContainsFunc(c.equals, func(h sock.Hop) bool { return h.Link == c.socket.Arrival }) {
-		return refuse(reason.OtherRoute, "TCP came in by %s, and RDMA would not", c.arrival[0].Name)
+	if a.link != 0 && !slices.ContainsFunc(hops, func(h sock.Hop) bool { return h.Link == a.link }) {
+		return refuse(reason.OtherRoute, "TCP came in by %s, and RDMA would not", a.links[0].Name)
 	}
 	return nil
 }

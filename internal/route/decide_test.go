@@ -25,7 +25,7 @@ func ordinary() connection {
 			tcp: sock.Way{Hop: direct}, links: []sock.Link{{Name: "eth0", MTU: 9000, MTU6: 8000}},
 			equals: []sock.Hop{direct}, rdma: []sock.Hop{direct, direct}, home: eth0,
 		},
-		socket:    sock.State{Flow: sock.Flow{To: netip.MustParseAddrPort("10.0.0.2:80")}, MTU: 9000, AdvertisedMTU: 9000, Arrival: eth0},
+		socket:    sock.State{Flow: sock.Flow{To: netip.MustParseAddrPort("10.0.0.2:80")}, MTU: 9000, AdvertisedMTU: 9000},
 		widestMTU: 9000,
 	}
 }
@@ -39,7 +39,7 @@ func over(k string) change {
 }
 
 func comes(link sock.LinkIndex, kind string) change {
-	return func(c *connection) { c.socket.Arrival, c.arrival = link, []sock.Link{{Kind: kind}} }
+	return func(c *connection) { c.arrival = arrival{link: link, links: []sock.Link{{Kind: kind}}} }
 }
 
 func mtus(route, socket, advertised int) change {
@@ -79,6 +79,7 @@ func TestDecision(t *testing.T) {
 		{"VLAN on a bond", []change{kind("vlan"), over("bond")}, allowed},
 		{"VLAN on a tunnel", []change{kind("vlan"), over("macsec")}, tunnel},
 		{"encapsulating route", []change{func(c *connection) { c.tcp.Encapsulated = true }, encrypted}, tunnel},
+		{"came from no device's queue", []change{func(c *connection) { c.arrival.queueless = true }}, tunnel},
 		{"came by a tunnel", []change{comes(eth1, "tun")}, tunnel},
 
 		{"IPsec", []change{encrypted}, ipsec},

@@ -51,12 +51,12 @@ func tunnelAt(index sock.LinkIndex) *reason.Error {
 	})
 }
 
-type arrival struct {
+type entrance struct {
 	addr netip.Addr
 	link sock.LinkIndex
 }
 
-var detours memo[arrival]
+var detours memo[entrance]
 
 // ExplainArrival returns a reason if an accepted connection came in by a way
 // that rules RDMA out. A client that can see this does not ask for RDMA, and so
@@ -74,7 +74,7 @@ func ExplainArrival(tcp *net.TCPConn, s *settings.Settings) *reason.Error {
 	if why := tunnelAt(came); why != nil {
 		return why
 	}
-	return detours.get(arrival{local, came}, func() (*reason.Error, error) { return detour(local, came) })
+	return detours.get(entrance{local, came}, func() (*reason.Error, error) { return detour(local, came) })
 }
 
 // detour returns a reason if packets for addr come by another link than its own.

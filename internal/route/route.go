@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 
 	"github.com/go-rdma/rdma/internal/fabric"
@@ -46,8 +47,8 @@ func Check(tcp *net.TCPConn, p Path, s *settings.Settings) *reason.Error {
 	}
 	mapped := func(from, to netip.Addr) bool { return from != to && s.RDMAAddr(from) == to }
 	c.ways, err = lookUp(c.socket.Flow, p, mapped(ends.Remote.Addr(), p.Remote) || mapped(ends.Local.Addr(), p.Local))
-	if came := c.socket.Arrival; err == nil && came != 0 && came != c.tcp.Link {
-		c.arrival, err = linksFrom(came)
+	if err == nil && !c.mapped && !c.tcp.Local {
+		c.arrival, err = arrivalOf(c.socket, c.ways)
 	}
 	if err == nil && c.fixedMSS() {
 		c.widestMTU, err = widestMTU()
@@ -130,6 +131,29 @@ func lookUp(flow sock.Flow, p Path, mapped bool) (w ways, err error) {
 	return w, nil
 }
 
+// arrivalOf finds how the peer's packets come in. An accepted socket names the
+// link. A dialed one names only the receive queue, which tells as much if TCP's
+// link is a device with queues of its own.
+func arrivalOf(s sock.State, w ways) (a arrival, err error) {
+	a.link = s.Arrival
+	if a.link == 0 && s.QueueKnown && w.links[0].Kind == "" {
+		if s.Queue == 0 {
+			links, err := upLinks()
+			hasTunnel := slices.ContainsFunc(links, func(l net.Interface) bool { return l.Flags&net.FlagPointToPoint != 0 })
+			return arrival{queueless: hasTunnel && sock.HasQueues(w.tcp.Link)}, err
+		}
+		a.link, _ = sock.QueueLink(s.Queue) // zero where it cannot be seen
+	}
+	if a.link == 0 || a.link == w.tcp.Link {
+		return arrival{}, nil
+	}
+	// A virtual function can receive for the link that it is a port of, as on Hyper-V.
+	if a.links, err = linksFrom(a.link); err != nil || a.links[0].Master == w.tcp.Link {
+		return arrival{}, err
+	}
+	return a, nil
+}
+
 // homeOf returns the link that holds an address of this host.
 func homeOf(addr netip.Addr) (sock.LinkIndex, error) {
 	hops, err := sock.Hops(sock.Flow{To: netip.AddrPortFrom(addr, 0)})
@@ -156,12 +180,16 @@ func linksFrom(index sock.LinkIndex) (links []sock.Link, err error) {
 	return links, nil
 }
 
-func widestMTU() (mtu int, err error) {
+// upLinks lists the links that are up, loopback aside.
+func upLinks() ([]net.Interface, error) {
 	links, err := net.Interfaces()
+	return slices.DeleteFunc(links, func(l net.Interface) bool { return l.Flags&(net.FlagUp|net.FlagLoopback) != net.FlagUp }), err
+}
+
+func widestMTU() (mtu int, err error) {
+	links, err := upLinks()
 	for _, link := range links {
-		if link.Flags&(net.FlagUp|net.FlagLoopback) == net.FlagUp {
-			mtu = max(mtu, link.MTU)
-		}
+		mtu = max(mtu, link.MTU)
 	}
 	return mtu, err
 }

@@ -22,9 +22,9 @@ const (
 	longAnswer  = 32 << 10
 )
 
-// ask sends the kernel one netlink request and returns its one answer. The
+// ask sends the kernel one netlink request and returns its first answer. The
 // kernel answers within the send, so nothing here blocks.
-func ask(protocol int, kind uint16, body []byte, room int) (*syscall.NetlinkMessage, error) {
+func ask(protocol int, kind, flags uint16, body []byte, room int) (*syscall.NetlinkMessage, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
 	if err != nil {
 		return nil, os.NewSyscallError("netlink socket", err)
@@ -34,7 +34,7 @@ func ask(protocol int, kind uint16, body []byte, room int) (*syscall.NetlinkMess
 	buf := make([]byte, unix.SizeofNlMsghdr, room)
 	native.PutUint32(buf, uint32(unix.SizeofNlMsghdr+len(body)))
 	native.PutUint16(buf[4:], kind)
-	native.PutUint16(buf[6:], unix.NLM_F_REQUEST)
+	native.PutUint16(buf[6:], unix.NLM_F_REQUEST|flags)
 	if _, err := unix.Write(fd, append(buf, body...)); err != nil {
 		return nil, os.NewSyscallError("netlink send", err)
 	}
@@ -121,7 +121,7 @@ func Owner(e fabric.Ends) (UID, error) {
 	copy(id[20:], e.Remote.Addr().AsSlice())
 	native.PutUint64(id[40:], ^uint64(0)) // with any cookie
 
-	answer, err := ask(unix.NETLINK_SOCK_DIAG, unix.SOCK_DIAG_BY_FAMILY, body, shortAnswer)
+	answer, err := ask(unix.NETLINK_SOCK_DIAG, unix.SOCK_DIAG_BY_FAMILY, 0, body, shortAnswer)
 	if err != nil {
 		return 0, fmt.Errorf("sock_diag: %w", err)
 	}

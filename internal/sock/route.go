@@ -63,7 +63,12 @@ type Link struct {
 	Loopback  bool
 	MTU, MTU6 int       // IPv6 has an MTU of its own
 	Lower     LinkIndex // the link in this namespace that it sends through
+	Master    LinkIndex // the link that it is a port of
 }
+
+// Queue is the NAPI id of a receive queue. Packets from a link without one, such
+// as WireGuard or a TUN device, have zero.
+type Queue uint32
 
 // State is what a connected socket shows of its routing.
 type State struct {
@@ -76,6 +81,8 @@ type State struct {
 	// AdvertisedMTU is the segment size that the socket announced, plus headers.
 	AdvertisedMTU int
 	Arrival       LinkIndex // see [Arrival]
+	Queue         Queue     // that the latest packet came from
+	QueueKnown    bool      // the kernel keeps it
 }
 
 // Route looks up how a TCP connection would reach addr.

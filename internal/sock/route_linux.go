@@ -54,7 +54,7 @@ func (f Flow) request(flags uint32) []byte {
 
 // describe asks for one route or link, and splits the answer after its header.
 func describe(kind uint16, body []byte, headerSize, room int) ([]byte, attributes, error) {
-	answer, err := ask(unix.NETLINK_ROUTE, kind, body, room)
+	answer, err := ask(unix.NETLINK_ROUTE, kind, 0, body, room)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -138,6 +138,7 @@ func LinkOf(index LinkIndex) (Link, error) {
 		Name:     unix.ByteSliceToString(a[unix.IFLA_IFNAME]),
 		Kind:     unix.ByteSliceToString(parseAttributes(a[unix.IFLA_LINKINFO])[unix.IFLA_INFO_KIND]),
 		Loopback: native.Uint32(header[flagsOffset:])&unix.IFF_LOOPBACK != 0,
+		Master:   LinkIndex(a.number(unix.IFLA_MASTER, 0)),
 		MTU:      a.number(unix.IFLA_MTU, 0),
 		MTU6:     inet6.number(unix.IFLA_INET6_CONF, mtu6Word),
 	}

@@ -61,3 +61,9 @@ func HealthOf(*net.TCPConn) Health { return Health{} }
 
 // EphemeralPorts returns zero: no port is ever bound here.
 func EphemeralPorts() int { return 0 }
+
+// QueueLink fails.
+func QueueLink(Queue) (LinkIndex, error) { return 0, Unsupported }
+
+// HasQueues knows of none.
+func HasQueues(LinkIndex) bool { return false }

@@ -72,6 +72,8 @@ func StateOf(c *net.TCPConn) (s State, err error) {
 		if o.err != nil {
 			return
 		}
+		queue, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_INCOMING_NAPI_ID)
+		s.Queue, s.QueueKnown = Queue(queue), err == nil
 		if s.MTU = o.ip(unix.IP_MTU, unix.IPV6_MTU); errors.Is(o.err, unix.EOPNOTSUPP) {
 			o.err = nil // Multipath TCP
 			return
