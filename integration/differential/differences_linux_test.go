@@ -68,6 +68,15 @@ var differences = []difference{
 		},
 	},
 	{
+		name:   "a reset overtakes a write",
+		reason: "On RDMA and in a move, Write returns before its bytes have arrived, so linger 0 discards them.",
+		returns: func(r *run, c *call, got result) bool {
+			own, peer := r.pair(c.Side)
+			return (r.network.transport == rdmanet.RDMA || own.everDrained || peer.everDrained) &&
+				c.Op.reads() && c.refusal == nil && peer.closed && peer.lingerZero && got.Kind == kindReset && got.N < r.arrived(c.Side)
+		},
+	},
+	{
 		name:   "empty WriteBuffers fails",
 		reason: "It looks at the stream's state, where writev of nothing makes no system call.",
 		unlike: func(got, want record) bool {

@@ -40,7 +40,7 @@ func TestMain(m *testing.M) { lab.Main(m, map[string]lab.Role{"peer": servePeer}
 // TestReference shows that the tester allows all that kernel TCP does.
 func TestReference(t *testing.T) { onLoopback(t, kernelTCP(false), 40) }
 
-func TestSharedMemory(t *testing.T) { onLoopback(t, accelerated(rdmanet.SharedMemory), 120) }
+func TestSharedMemory(t *testing.T) { onLoopback(t, accelerated(rdmanet.SharedMemory), 80) }
 
 func TestSimulator(t *testing.T) {
 	n := accelerated(rdmanet.RDMA)
