@@ -134,7 +134,7 @@ func TestPlantedFaultsAreFoundAndShrunk(t *testing.T) {
 			n := kernelTCP(true)
 			n.wrap = fault.wrap
 			tr := newTester(t, n, lab.Loopback(), lab.Loopback())
-			if strings.HasPrefix("a read blocks", fault.class) {
+			if mayHang := "a read blocks"; strings.HasPrefix(mayHang, fault.class) {
 				tr.patience = 2 * time.Second // each hang costs all of it
 			}
 
