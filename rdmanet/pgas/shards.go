@@ -1,6 +1,7 @@
 package pgas
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -142,7 +143,7 @@ func load[V any](ctx context.Context, s *shards, values *codec[V], key []byte) (
 			}
 		}
 	}
-	reply, err := s.callOn(ctx, rank, message.Request{Op: message.Load, Key: key})
+	reply, err := s.callOn(ctx, rank, message.Request{Op: message.Load, Key: bytes.Clone(key)}) // so that a direct lookup allocates no key
 	if err == nil && known == nil && rank != s.group.Rank() {
 		s.headers.Store(rank, heap.Offset(reply.A))
 	}

@@ -15,9 +15,9 @@ type Remote interface {
 // Peeker looks keys up in another rank's table, without that rank's help. It trusts
 // nothing that it reads until it has seen that the table did not change meanwhile.
 type Peeker struct {
-	before, after, layout [16]byte
-	slots                 [4 * slotSize]byte
-	entry                 [4 << 10]byte
+	before, after [headerSize]byte
+	slots         [4 * slotSize]byte
+	entry         [4 << 10]byte
 }
 
 // maxPeeks is the most slots that a Peeker looks at.
@@ -26,7 +26,7 @@ const maxPeeks = 256
 // Load returns a value that is valid until the next call. Unless it is sure, the
 // table was changing or gone, or the entry is long, and the owner must be asked.
 func (p *Peeker) Load(from Remote, header heap.Offset, seed, hash uint64, key []byte) (value []byte, found, sure bool) {
-	if !from.Read(p.before[:], header) || le.Uint64(p.before[:]) != seed || p.before[8]&1 != 0 || !from.Read(p.layout[:], header+16) {
+	if !from.Read(p.before[:], header) || le.Uint64(p.before[:]) != seed || p.before[8]&1 != 0 {
 		return nil, false, false
 	}
 	value, found, sure = p.search(from, hash, key)
@@ -34,7 +34,7 @@ func (p *Peeker) Load(from Remote, header heap.Offset, seed, hash uint64, key []
 }
 
 func (p *Peeker) search(from Remote, hash uint64, key []byte) (value []byte, found, sure bool) {
-	t := table{slots: heap.Offset(le.Uint64(p.layout[:])), bits: uint(le.Uint64(p.layout[8:]) % offsetBits)}
+	t := tableWith(le.Uint64(p.before[16:]))
 	var slots []byte
 	for i := t.home(hash); i < t.home(hash)+maxPeeks; i, slots = i+1, slots[slotSize:] {
 		if at := i & (t.size() - 1); len(slots) == 0 {

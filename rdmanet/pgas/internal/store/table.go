@@ -17,13 +17,18 @@ import (
 // A table is a hash table with linear probing. Other ranks read it where it lies,
 // so its layout is part of the protocol. All numbers are little-endian:
 //
-//	header  seed (8), version (8), offset of the slots (8), log2 of their number (8)
+//	header  seed (8), version (8), layout (8), zeros (8)
 //	slot    hash (8), offset of the entry (5), its length up to 2²⁴−1 (3); zero if it is empty
 //	entry   length of the key (4), of the value (4), key, value
 //
 // A key's first slot is given by the top bits of its hash. The version is odd
 // during a change, so a reader that sees the same even one before and after has
 // seen no change. The seed is zero once the table is gone.
+//
+// A reader takes the header in one copy, whose words it may read in any order. So
+// the layout is one word that does not come back: from the top, how often the slots
+// have moved (25 bits), log2 of their number (6), and their offset in grains (33). One
+// that is the same in both copies is that of the time between them.
 const (
 	headerSize  = 32
 	slotSize    = 16
@@ -54,7 +59,18 @@ type table struct {
 	seed          uint64
 	header, slots heap.Offset
 	bits          uint
-	count         uint64
+	count, moves  uint64
+}
+
+const grainBits, log2Bits = 33, 6
+
+func (t *table) layout() uint64 {
+	return (t.moves<<log2Bits|uint64(t.bits))<<grainBits | uint64(t.slots/heap.Grain)
+}
+
+// tableWith returns as much of a table as a layout tells.
+func tableWith(layout uint64) table {
+	return table{slots: heap.Offset(layout%(1<<grainBits)) * heap.Grain, bits: uint(layout>>grainBits%(1<<log2Bits)) % offsetBits}
 }
 
 func newTable(m *memory, seed uint64) (t *table, ok bool) {
@@ -74,21 +90,23 @@ func newTable(m *memory, seed uint64) (t *table, ok bool) {
 func (t *table) newSlots(bits uint) bool {
 	at, ok := t.memory.allocate(slotSize << bits)
 	if ok {
-		t.slots, t.bits = at, bits
+		t.slots, t.bits, t.moves = at, bits, t.moves+1
 		clear(t.memory.at(at, slotSize<<bits))
-		message.AppendWords(t.memory.at(t.header+16, 16)[:0], uint64(at), uint64(bits))
+		t.setHeaderWord(16, t.layout())
 	}
 	return ok
 }
 
 // turn begins or ends a change.
-func (t *table) turn() {
-	version := t.memory.at(t.header+8, 8)
-	var next [8]byte
-	le.PutUint64(next[:], le.Uint64(version)+1)
-	atomic.SwapUint64((*uint64)(unsafe.Pointer(&version[0])), binary.NativeEndian.Uint64(next[:]))
+func (t *table) turn() { t.setHeaderWord(8, le.Uint64(t.memory.at(t.header+8, 8))+1) }
+
+func (t *table) setHeaderWord(at heap.Offset, value uint64) {
+	word := (*uint64)(unsafe.Pointer(&t.memory.at(t.header+at, 8)[0]))
+	var b [8]byte
+	le.PutUint64(b[:], value)
+	atomic.SwapUint64(word, binary.NativeEndian.Uint64(b[:]))
 	// The stores that follow must not overtake the swap either.
-	atomic.LoadUint64((*uint64)(unsafe.Pointer(&version[0])))
+	atomic.LoadUint64(word)
 }
 
 func (t *table) release() {
