@@ -157,7 +157,8 @@ func (w *worker) report() {
 
 // workerRole answers each line of input with the ranks that it has been told are lost.
 // It answers "whole" after more barriers and calls, "broken" after the barrier's
-// failure and more calls, and "last" after its last call.
+// failure and more calls, and "last" after its last call. After "hurry" it makes no
+// pauses, so that a signal finds it in a call.
 func workerRole(args []string) error {
 	w := &worker{job: jobOf(args[0]), named: map[pgas.Rank]bool{}, frozen: map[pgas.Addr]uint64{}}
 	w.member = member{Group: w.job.join(), ctx: context.Background()}
@@ -182,14 +183,15 @@ func workerRole(args []string) error {
 	w.barrier()
 
 	var (
-		working      sync.WaitGroup
-		broken, last atomic.Bool
+		working             sync.WaitGroup
+		hurry, broken, last atomic.Bool
 	)
-	pause := time.Duration(20+w.Size()) * 12 * time.Millisecond / time.Duration(scaled(24)) // so that large groups leave the processors some time
+	pause := time.Duration(4+w.Size()) * 60 * time.Millisecond / time.Duration(scaled(24)) // so that large groups leave the processors some time
 	working.Go(func() {
 		for random := rand.New(rand.NewPCG(w.job.Seed, uint64(w.Rank()))); !last.Load(); w.calls.Add(1) {
-			w.note(w.call(random))
-			time.Sleep(time.Duration(random.Int64N(int64(2 * pause))))
+			if w.note(w.call(random)); !hurry.Load() || broken.Load() {
+				time.Sleep(time.Duration(random.Int64N(int64(2 * pause))))
+			}
 		}
 	})
 	working.Go(func() {
@@ -202,13 +204,15 @@ func workerRole(args []string) error {
 	})
 	await := func(done func() bool) {
 		for !done() {
-			time.Sleep(pause)
+			time.Sleep(pause / 4)
 		}
 	}
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
 		switch barriers := w.barriers.Load(); lines.Text() {
 		case "whole":
 			await(func() bool { return broken.Load() || w.barriers.Load() >= barriers+2 })
+		case "hurry":
+			hurry.Store(true)
 		case "broken":
 			await(broken.Load)
 		case "last":
@@ -221,7 +225,7 @@ func workerRole(args []string) error {
 			}
 		}
 		calls := w.calls.Load()
-		await(func() bool { return last.Load() || w.calls.Load() >= calls+5 })
+		await(func() bool { return last.Load() || w.calls.Load() >= calls+3 })
 		w.mu.Lock()
 		w.report()
 		w.mu.Unlock()
@@ -239,7 +243,7 @@ type plan struct {
 }
 
 func (p plan) run(t *testing.T) {
-	random, j := rand.New(rand.NewPCG(p.job.Seed, 1)), p.job
+	random, j, start := rand.New(rand.NewPCG(p.job.Seed, 1)), p.job, time.Now()
 	j.Root = freeAddress(t, lab.Loopback().Addr())
 	workers, leaves := map[pgas.Rank]*lab.Process{}, map[pgas.Rank]bool{}
 	for j.Rank = range pgas.Rank(j.Size) {
@@ -254,16 +258,16 @@ func (p plan) run(t *testing.T) {
 		}
 	}
 	ask := func(ranks []pgas.Rank, question string) map[pgas.Rank][]pgas.Rank {
-		answers := map[pgas.Rank][]pgas.Rank{}
+		answers, whole := map[pgas.Rank][]pgas.Rank{}, question == "whole" || question == "hurry"
 		for _, r := range ranks {
-			if question == "whole" || !leaves[r] { // the others answer as they leave
+			if whole || !leaves[r] { // the others answer as they leave
 				workers[r].Send(t, question)
 			}
 		}
 		for _, r := range ranks {
 			var named []pgas.Rank
 			require.NoError(t, json.Unmarshal([]byte(workers[r].Line(t)), &named))
-			if answers[r] = named; question == "whole" {
+			if answers[r] = named; whole {
 				require.Empty(t, named, "rank %d names ranks while none has failed", r)
 			} else {
 				require.NotEmpty(t, named)
@@ -274,6 +278,7 @@ func (p plan) run(t *testing.T) {
 	}
 
 	ask(all, "whole")
+	t.Logf("all were at work after %v", time.Since(start))
 	if p.stopAll {
 		signal(all, syscall.SIGSTOP)
 		time.Sleep(j.Timeout * 3 / 2)
@@ -286,6 +291,7 @@ func (p plan) run(t *testing.T) {
 		signal(p.paused, syscall.SIGCONT)
 		ask(all, "whole")
 	}
+	ask(victims, "hurry")
 	for _, i := range random.Perm(len(victims)) {
 		time.Sleep(time.Duration(random.Int64N(int64(50 * time.Millisecond))))
 		if i < len(p.killed) {
@@ -294,7 +300,7 @@ func (p plan) run(t *testing.T) {
 			workers[victims[i]].Signal(syscall.SIGSTOP)
 		}
 	}
-	start := time.Now()
+	start = time.Now()
 	healthy := slices.DeleteFunc(slices.Clone(all), func(r pgas.Rank) bool { return slices.Contains(victims, r) })
 	ask(healthy, "broken")
 	t.Logf("all %d healthy ranks knew after %v, with a timeout of %v", len(healthy), time.Since(start), j.Timeout)
