@@ -23,7 +23,7 @@ compile-tests:
 	$(call each,go list $(RACE) -export -deps -test ./... >/dev/null)
 
 test-rdma:
-	go run ./internal/lab/rxe $(RXEFLAGS) $(addsuffix /...,$(MODULES))
+	go run ./internal/testkit/lab/rxe $(RXEFLAGS) $(addsuffix /...,$(MODULES))
 
 # The full-size runs. soak-scale compares times, so it wants a quiet machine.
 soak: soak-schedules soak-cycles soak-scale
@@ -51,7 +51,7 @@ lint:
 # Compiling everything for each platform would take minutes. So all is type-checked,
 # and only the packages in rdmanet and what they import are compiled.
 cross:
-	go build -o bin/ ./internal/lab/typecheck
+	go build -o bin/ ./internal/testkit/lab/typecheck
 	@set -e; for platform in $(PLATFORMS); do \
 		echo $$platform; \
 		export CGO_ENABLED=0 GOOS=$${platform%/*} GOARCH=$${platform#*/}; \

@@ -12,7 +12,7 @@ import (
 	"github.com/go-rdma/rdma/bench/internal/report"
 	"github.com/go-rdma/rdma/bench/internal/runner"
 	"github.com/go-rdma/rdma/bench/internal/trial"
-	"github.com/go-rdma/rdma/internal/lab/site"
+	"github.com/go-rdma/rdma/internal/testkit/lab/site"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 

@@ -22,7 +22,7 @@ import (
 	"github.com/go-rdma/rdma/bench/internal/report"
 	"github.com/go-rdma/rdma/bench/internal/trial"
 	"github.com/go-rdma/rdma/bench/internal/worker"
-	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 )
 
 // envTool makes the test binary the tool itself.

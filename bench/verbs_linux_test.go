@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/go-rdma/rdma/bench/internal/trial"
-	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 )
 
 func TestRDMAEveryVerbsShapeRuns(t *testing.T) {

@@ -2,129 +2,277 @@ package conn
 
 import (
 	"errors"
+	"net"
+	"os"
 	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/path"
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/ringbuf"
+	"github.com/go-rdma/rdma/internal/transport"
 )
 
-// maxLinger is how long a closed connection that has moved keeps its lifeline
-// open for a slow reader. After that the kernel goes on alone.
-const maxLinger = time.Minute
-
-var (
-	errLingerZero  = errors.New("closed with a linger time of zero")
-	errUnconfirmed = errors.New("the peer's device did not confirm the last bytes before Close")
+const (
+	// maxLinger is how long a closed stream keeps trying to give the lifeline what it owes.
+	maxLinger = time.Minute
+	// maxAwait is how long it keeps its socket for a call or a marker that may be on its way.
+	maxAwait = 2 * time.Second
 )
 
-// close fails all calls and sees the outgoing stream to safety. It reports
-// whether the stream was open. The watcher frees what is left.
+// tail is the writer's care for the end of the stream. Its turn guards it.
+//
+// When a Write returns, its bytes no longer need this process: they are in the peer's
+// ring or in the kernel. So an exit loses nothing, and FIN means the end of the stream.
+// A deadline can end that wait. Until those bytes are safe the lifeline has linger 0, so
+// that an exit resets it, and no FIN is sent.
+type tail struct {
+	unsafe    bool          // the lifeline has linger 0 for that reason
+	retry     *time.Timer   // of the chores, while they wait for the kernel or the device
+	backoff   time.Duration // of that
+	ended     bool          // FIN has been sent
+	endErr    error
+	closedAt  time.Time
+	discarded int // bytes of input since then
+}
+
+// patience is how long to wait for a peer's device or session that does not answer.
+func (s *stream) patience() time.Duration { return min(s.settings.StallTimeout/2, 2*time.Second) }
+
+// secure ends a write by waiting until its bytes are safe.
+func (s *stream) secure() {
+	w := &s.wr
+	if w.lease != nil {
+		if s.publish(); w.confirmed == w.published && !w.unsafe {
+			return
+		}
+	}
+	for w.lease != nil && !s.isConfirmed() {
+		if f := w.load(); f&changed != 0 {
+			s.reviewRun()
+		} else if f&(closed|expired|broken) == 0 {
+			w.wait(f, link.Confirmed, w.published)
+		} else {
+			break
+		}
+	}
+	if w.owes && !w.has(closed|broken) {
+		s.pay(func(owed []byte) (int, error) { return s.lifeline.Write(owed) })
+	}
+	if w.unsafe || !s.isSafe() {
+		w.raise(changed)
+	}
+}
+
+// pay sends what the writer owes. If the socket has failed, nothing is owed any more.
+func (s *stream) pay(write func([]byte) (int, error)) {
+	s.mu.Lock()
+	owed, _ := s.path.Writer.Begin(0, 0)
+	s.mu.Unlock()
+	sent, err := s.send(func() (int64, error) {
+		n, err := write(owed)
+		return int64(n), err
+	})
+	if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, net.ErrClosed) {
+		sent = len(owed)
+	}
+	s.endSend(sent, nil)
+}
+
+func (s *stream) isSafe() bool {
+	w := &s.wr
+	return w.has(broken) || !w.owes && (w.lease == nil || s.isConfirmed())
+}
+
+func (s *stream) doWritersChores() {
+	for w := &s.wr; w.has(changed) && w.turn.TryLock(); w.turn.Unlock() {
+		s.tidy()
+	}
+}
+
+// tidy does what the writer can do without waiting: it leaves a link that is over, pays
+// what it owes, and once all is safe sends FIN and lets go of the socket.
+func (s *stream) tidy() {
+	w := &s.wr
+	if s.reviewRun(); w.has(gone) {
+		return
+	}
+	s.Apply(func(p *path.Stream) { w.owes = p.Writer.Owes() })
+	if w.owes && !w.has(broken) {
+		s.pay(func(owed []byte) (int, error) { return sock.WriteNow(s.lifeline, owed) })
+	}
+	s.setUnsafe(!s.isSafe())
+	closing := !w.closedAt.IsZero()
+	lingering := w.unsafe || closing && s.mayMeetResend()
+	awaited := closing && s.member.Needs()&peer.Socket != 0 && time.Since(w.closedAt) < maxAwait
+	switch {
+	case closing && time.Since(w.closedAt) > maxLinger, closing && !lingering && !awaited:
+		s.letGo()
+		return
+	case closing && lingering:
+		w.discarded += sock.Discard(s.lifeline) // the peer may be closed, and owe bytes too
+	}
+	if !w.unsafe && !w.ended && (closing || w.has(shut)) {
+		s.sendFIN()
+	}
+	if lingering || awaited {
+		s.retryLater()
+	}
+}
+
+// mayMeetResend reports whether closing the socket could lose output, although the
+// program has read all its input. The peer sends bytes again that this side's device has
+// taken but not confirmed, and a closed socket would answer them with a reset.
+func (s *stream) mayMeetResend() bool {
+	w := &s.wr
+	most := int(s.rd.resendable.Load())
+	return most > 0 && w.discarded <= most && w.counts[transport.TCP].Load() > 0 && sock.HealthOf(s.lifeline).Unacked > 0
+}
+
+func (s *stream) setUnsafe(unsafe bool) {
+	w := &s.wr
+	if !unsafe {
+		if w.unsafe {
+			_ = s.lifeline.SetLinger(int(s.linger.Load()))
+		}
+		w.unsafe = false
+		return
+	}
+	w.unsafe, _ = true, s.lifeline.SetLinger(0)
+}
+
+func (s *stream) retryLater() {
+	w := &s.wr
+	if w.backoff = min(max(2*w.backoff, time.Millisecond/4), 50*time.Millisecond); w.retry == nil {
+		w.retry = time.AfterFunc(w.backoff, s.Changed)
+	} else {
+		w.retry.Reset(w.backoff)
+	}
+}
+
+// sendFIN tells the session first, so that the peer can tell a half-close from an exit.
+func (s *stream) sendFIN() {
+	w := &s.wr
+	s.mu.Lock()
+	l, written := w.lease, w.published
+	if n := len(s.leases); l == nil && n > 0 && s.leases[n-1].writing == unused {
+		l = s.leases[n-1]
+		written = l.written
+	}
+	s.mu.Unlock()
+	if w.ended = true; l != nil {
+		raceRelease()
+		l.End(written)
+	}
+	w.endErr = unwrapOp(s.lifeline.CloseWrite())
+}
+
+func (s *stream) closeWrite() error {
+	w := &s.wr
+	if w.has(closed) {
+		return net.ErrClosed
+	}
+	w.raise(shut | changed)
+	if w.turn.TryLock() {
+		defer s.leaveWriter()
+		w.ended, w.endErr = false, nil
+		s.tidy()
+		return w.endErr
+	}
+	// A Write that is blocked in the socket wakes only if that is shut.
+	var onSocket bool
+	if s.Apply(func(p *path.Stream) { onSocket = p.Writer.State() != path.OnLink && !p.Writer.Owes() }); onSocket {
+		return unwrapOp(s.lifeline.CloseWrite())
+	}
+	s.doWritersChores()
+	return nil
+}
+
+// close fails all calls and sees the outgoing stream to safety. It reports whether the
+// stream was open. It waits for the peer's device, never for its program.
 func (s *stream) close() bool {
+	w := &s.wr
 	if !s.rd.close() {
 		return false
 	}
-	s.wr.close()
-	if s.resetOnClose.Load() {
-		s.reset(errLingerZero)
-		s.wr.raise(shut)
-	} else {
-		s.finish()
+	w.close()
+	w.turn.Lock()
+	defer s.leaveWriter()
+	if s.linger.Load() == 0 {
+		s.letGo()
+		return true
 	}
-	s.entry.Closed()
-	close(s.closing)
+	s.awaitConfirmation()
+	if s.member.Needs()&peer.LoneMarker != 0 {
+		s.awaitLoneMarker()
+	}
+	w.closedAt = time.Now()
+	s.tidy()
+	// What is owed is lost at an exit, so wait while the kernel takes more of it.
+	for last, since := -1, time.Now(); w.unsafe && time.Since(since) < s.patience(); s.tidy() {
+		if unacked := sock.HealthOf(s.lifeline).Unacked; unacked != last {
+			last, since = unacked, time.Now()
+		}
+		time.Sleep(time.Millisecond)
+	}
 	return true
 }
 
-// finish ends the stream and waits until its tail would survive an exit of this
-// process. It waits for the peer's device or kernel, never its application, and
-// only as long as they keep answering.
-func (s *stream) finish() {
-	patience, onTCP := s.patience(), s.wr.has(onLifeline)
-	s.endStream()
-	if onTCP {
-		s.discardInput()
+// awaitConfirmation waits for bytes that no Write has waited for, while the device makes
+// progress. Then it leaves them to the lifeline.
+func (s *stream) awaitConfirmation() {
+	w := &s.wr
+	if w.lease == nil {
 		return
 	}
-	delivery := s.link.Flush(patience)
-	switch {
-	case delivery == fabric.Unconfirmed || !s.phase.CompareAndSwap(onRings, over):
-		s.startMove(pathFailed(errUnconfirmed), patience)
-		s.awaitReplay(patience)
-		s.discardInput()
-	case delivery == fabric.AllDelivered:
-		sock.Reset(s.lifeline) // spares the port TIME_WAIT
-	default:
-		// Only the end marker is in doubt, so the lifeline repeats it. Closing
-		// an idle connection to a dead host thus takes no time. The peer
-		// answers with a reset.
-		end := s.wr.ring.Written()
-		_, _ = s.writeLifeline(notice{kind: noticeClosed, from: end, to: ringbuf.EndAt(end)}.encode())
-		_ = s.lifeline.Close()
-	}
-}
-
-// patience is how long to wait for a peer's device or kernel that does not answer.
-func (s *stream) patience() time.Duration { return min(s.settings.StallTimeout/2, 2*time.Second) }
-
-// discardInput throws away what the application has left unread on the lifeline.
-// Closing a socket with unread input resets it and destroys unsent output.
-func (s *stream) discardInput() {
-	if isClosed(s.watched) {
-		sock.Discard(s.lifeline)
-	}
-}
-
-// awaitReplay waits until the peer's kernel has all that the mover sends.
-func (s *stream) awaitReplay(patience time.Duration) {
-	m := s.move.Load()
-	for last, deadline := -1, time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		replayed := isClosed(m.replayed)
-		h := sock.HealthOf(s.lifeline)
-		if h.Closed || replayed && h.Unacked == 0 {
+	s.publish()
+	for last, since := w.confirmed, time.Now(); !s.isConfirmed(); time.Sleep(50 * time.Microsecond) {
+		if w.confirmed != last {
+			last, since = w.confirmed, time.Now()
+		}
+		if w.lease.Has(peer.Over) || time.Since(since) > s.patience() {
+			s.endWriteRun()
 			return
 		}
-		if h.Unacked != last {
-			last, deadline = h.Unacked, time.Now().Add(patience)
+		w.lease.Poll(link.Confirmed)
+	}
+}
+
+// awaitLoneMarker keeps an exit straight after Close from meeting the marker with a reset.
+func (s *stream) awaitLoneMarker() {
+	w := &s.wr
+	for timeout := time.After(briefly); ; {
+		w.lower(changed)
+		if s.member.Needs()&peer.LoneMarker == 0 || w.pause(w.load()&^changed, timeout) {
+			return
 		}
 	}
 }
 
-// linger closes the lifeline of a stream that has moved, once its output is safe.
-func (s *stream) linger() {
-	deadline := time.Now().Add(maxLinger)
-	for pause := time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
-		s.discardInput()
-		if sock.HealthOf(s.lifeline).Unacked == 0 || time.Now().After(deadline) {
-			break
-		}
-		time.Sleep(pause)
+// letGo closes the socket and releases the links.
+func (s *stream) letGo() {
+	w := &s.wr
+	var framed bool
+	s.Apply(func(p *path.Stream) { framed = p.Writer.State() >= path.Framed })
+	if framed && !w.unsafe && s.linger.Load() != 0 {
+		// Unread input would turn the FIN into a reset, and the end of a stream that
+		// is whole in the peer's ring into an error.
+		_ = s.lifeline.CloseWrite()
+		sock.Discard(s.lifeline)
 	}
+	raceRelease()
+	w.raise(gone)
+	s.watcher.Close()
 	_ = s.lifeline.Close()
-}
-
-// release unmaps the rings, once the device, the mover and the last call have
-// all left them. Later calls see closed before they touch anything.
-func (s *stream) release() {
-	s.link.Stop()
-	if m := s.move.Load(); m != nil {
-		<-m.replayed
+	if w.lease != nil {
+		s.endWriteRun()
 	}
-	s.rd.mu.Lock()
-	defer s.rd.mu.Unlock()
-	s.wr.enter()
-	defer s.wr.mu.Unlock()
-	if s.wr.trim.timer != nil {
-		s.wr.trim.timer.Stop()
+	if w.unsafe = false; w.retry != nil {
+		w.retry.Stop()
 	}
-	s.link.Free()
-}
-
-func isClosed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
+	if w.trim.timer != nil {
+		w.trim.timer.Stop()
 	}
+	s.Changed()
+	s.member.Close()
 }

@@ -1,5 +1,6 @@
-// Package conn is a net.Conn over a pair of rings: blocking, deadlines, closing,
-// and moving to TCP when the link under the rings fails.
+// Package conn is the stream: a net.Conn whose bytes go by its TCP connection, the
+// lifeline, or by whatever link it has been leased. It does the blocking, the deadlines
+// and the closing.
 //
 // Programs use package rdmanet, which is built on this one.
 package conn
@@ -10,38 +11,33 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sock"
 )
 
-// Config is what a connection is made of. The connection owns Lifeline and Link.
-type Config struct {
-	Network  string // for errors: "tcp", "tcp4" or "tcp6"
-	Lifeline *net.TCPConn
-	Link     fabric.Link
-	Settings *settings.Settings
-	Ledger   *ledger.Ledger
-	// Released, if not nil, is called when all has been freed. waiting says
-	// that the lifeline's port may be held in TIME_WAIT.
-	Released func(waiting bool)
-}
-
-// Conn is an accelerated connection. It has the methods of *net.TCPConn, except
-// those that would expose the lifeline to writes from outside.
+// Conn has the methods of *net.TCPConn, except those that would expose the lifeline to
+// writes from outside.
 //
-// It is only a handle. Goroutines and timers refer to the stream behind it, so
-// the garbage collector can find a Conn that was dropped, and close it.
+// It is only a handle. Peers and timers refer to the stream behind it, so the garbage
+// collector can find a Conn that was dropped, and close it.
 type Conn struct {
 	s       *stream
 	cleanup runtime.Cleanup
 }
 
-// New starts a connection whose set-up has finished.
-func New(c Config) *Conn {
-	handle := &Conn{s: newStream(c)}
-	handle.cleanup = runtime.AddCleanup(handle, func(s *stream) { go s.close() }, handle.s)
-	return handle
+// New takes over a TCP connection. join makes the stream known to its engine.
+func New(network string, lifeline *net.TCPConn, settings *settings.Settings, join func(peer.Stream) *peer.Member) *Conn {
+	s := &stream{network: network, lifeline: lifeline, settings: settings}
+	s.watcher = sock.Watcher{Socket: lifeline, Ready: s.lifelineReady}
+	s.rd.init(settings.Spin, lifeline.SetReadDeadline)
+	s.wr.init(settings.Spin, lifeline.SetWriteDeadline)
+	s.wr.idle.L = &s.wr.turn
+	s.linger.Store(-1)
+	s.member = join(s)
+	c := &Conn{s: s}
+	c.cleanup = runtime.AddCleanup(c, func(s *stream) { go s.close() }, s)
+	return c
 }
 
 // Read implements net.Conn.
@@ -74,8 +70,7 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	return n, c.wrap("writeto", err)
 }
 
-// Close implements net.Conn. When it returns, what was written no longer
-// depends on this process, unless the peer's host has stopped answering.
+// Close implements net.Conn. It never waits for the peer's program.
 func (c *Conn) Close() error {
 	if !c.s.close() {
 		return c.wrap("close", net.ErrClosed)
@@ -126,24 +121,23 @@ func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
 // SetNoDelay applies to the lifeline. The ring never delays a write by a timer.
 func (c *Conn) SetNoDelay(on bool) error { return c.option(c.s.lifeline.SetNoDelay(on)) }
 
-// SetReadBuffer applies to the lifeline. The ring's size is fixed at set-up.
+// SetReadBuffer applies to the lifeline. A link's ring keeps its size.
 func (c *Conn) SetReadBuffer(bytes int) error { return c.option(c.s.lifeline.SetReadBuffer(bytes)) }
 
-// SetWriteBuffer applies to the lifeline. The ring's size is fixed at set-up.
+// SetWriteBuffer applies to the lifeline. A link's ring keeps its size.
 func (c *Conn) SetWriteBuffer(bytes int) error { return c.option(c.s.lifeline.SetWriteBuffer(bytes)) }
 
-// SetLinger with zero makes Close, or an exit, reset the connection. With any
-// other value Close delivers what was written.
+// SetLinger with zero makes Close, or an exit, reset the connection.
 func (c *Conn) SetLinger(seconds int) error {
-	c.s.resetOnClose.Store(seconds == 0)
-	if seconds != 0 {
-		seconds = -1 // the kernel would block the close of the lifeline
-	}
-	return c.option(c.s.lifeline.SetLinger(seconds))
+	c.s.linger.Store(int64(seconds))
+	err := c.s.lifeline.SetLinger(seconds)
+	c.s.wr.raise(changed) // the writer may have its own use for the option
+	c.s.doWritersChores()
+	return c.option(err)
 }
 
 // option returns the result of setting an option on the lifeline, which is let
-// go of early when the peer has left.
+// go of early if the peer has broken the protocol.
 func (c *Conn) option(err error) error {
 	switch {
 	case c.s.rd.has(closed):

@@ -1,17 +1,22 @@
 package conn
 
 import (
-	"errors"
 	"io"
 	"net"
 
 	"github.com/go-rdma/rdma/conn/internal/iocopy"
+	"github.com/go-rdma/rdma/internal/path"
 )
 
 func (s *stream) readFrom(r io.Reader) (int64, error) {
 	if v, ok := r.(*net.Buffers); ok {
 		return s.writeBuffers(v)
 	}
+	defer func() {
+		s.wr.enter()
+		s.secure()
+		s.leaveWriter()
+	}()
 	return iocopy.ReadFrom(sender{s}, r)
 }
 
@@ -20,30 +25,60 @@ func (s *stream) writeTo(w io.Writer) (int64, error) {
 	return iocopy.WriteTo(w, receiver{s}, ours)
 }
 
-// sender implements [iocopy.Sender].
+// sender implements [iocopy.Sender]. The copy as a whole waits for its bytes to be safe,
+// so that the wire stays full meanwhile.
 type sender struct{ s *stream }
 
 func (d sender) Lock()             { d.s.wr.enter() }
-func (d sender) Unlock()           { d.s.wr.mu.Unlock() }
-func (d sender) Block(call func()) { d.s.wr.block(call) }
+func (d sender) Unlock()           { d.s.leaveWriter() }
+func (d sender) Block(call func()) { d.s.block(call) }
 
 func (d sender) Write(p []byte) (int, error) {
-	defer d.s.publish()
-	return d.s.fill(p)
+	n, err := d.s.fill(p)
+	if d.s.wr.lease != nil {
+		d.s.publish()
+	}
+	if d.s.wr.owes {
+		d.s.secure()
+	}
+	return n, err
 }
 
 func (d sender) Space() []byte {
 	w := &d.s.wr
-	if w.load() != 0 || !d.s.refreshCredit() {
+	if w.lease == nil || w.load() != 0 || !d.s.refreshCredit() {
 		return nil
 	}
-	space := w.ring.Space().In(w.memory)
-	return space[:min(len(space), 2*d.s.traits.Chunk)]
+	space := w.ring.Space().In(w.lease.Out)
+	return space[:min(len(space), 2*w.lease.Chunk)]
 }
 
 func (d sender) Commit(n int) {
 	d.s.advance(n)
 	d.s.publish()
+}
+
+func (d sender) SendFile(file io.Reader, limit int64) (n int, done bool, err error) {
+	s := d.s
+	s.mu.Lock()
+	// Its first bytes have to be known, for a call that comes later.
+	bare := s.path.Writer.State() == path.Bare && s.path.Writer.Offset() >= path.MinOpening
+	s.mu.Unlock()
+	if !bare {
+		return 0, false, nil
+	}
+	prefix, payload, err := s.beginSend(int(min(limit, path.MaxSend)))
+	if err != nil {
+		return 0, false, nil //nolint:nilerr // the other way finds the end of the file, or the same error
+	}
+	if len(prefix) > 0 { // a record needs the length, which only reading can tell
+		return s.endSend(0, nil), false, nil
+	}
+	n, err = s.send(func() (int64, error) { return s.lifeline.ReadFrom(&io.LimitedReader{R: file, N: int64(payload)}) })
+	if n = s.endSend(n, nil); n < payload && err == nil {
+		err = io.EOF
+	}
+	return n, true, err
 }
 
 // receiver implements [iocopy.Receiver].
@@ -53,16 +88,16 @@ func (r receiver) Read(p []byte) (int, error) { return r.s.read(p) }
 
 func (r receiver) Lend(w io.Writer) (int, error) {
 	s := r.s
-	s.rd.mu.Lock()
-	defer s.rd.mu.Unlock()
-	data, err := s.awaitData()
-	if errors.Is(err, errUseLifeline) {
-		return 0, iocopy.ErrNoRing
+	s.rd.turn.Lock()
+	defer s.leaveReader()
+	data, _, err := s.next(nil, true)
+	if data == nil && err == nil {
+		err = iocopy.ErrNoRing
 	}
 	if err != nil {
 		return 0, err
 	}
-	n, err := w.Write(data[:min(len(data), 2*s.traits.Chunk)])
+	n, err := w.Write(data[:min(len(data), 2*s.rd.lease.Chunk)])
 	s.consume(n)
 	return n, err
 }

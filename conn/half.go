@@ -7,68 +7,71 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/spin"
+	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
-// flags are all that can keep a call off the fast path, in one word. Except for
-// expired, none is ever lowered.
+// flags are all that can keep a call off the fast path, in one word.
 type flags uint32
 
 const (
-	closed     flags = 1 << iota // by Close
-	expired                      // the deadline has passed
-	shut                         // by CloseRead or CloseWrite
-	broken                       // writing: nobody will read any more
-	offRing                      // the ring gets no further bytes from the link or from Write
-	onLifeline                   // writing: calls go to the lifeline
+	closed  flags = 1 << iota // by Close
+	expired                   // the deadline has passed
+	shut                      // by CloseRead or CloseWrite
+	broken                    // writing: the stream has been reset
+	gone                      // writing: Close has let go of the socket
+
+	// These two are lowered by whoever acts on them.
+	changed    // the path state, a lease or the member has changed
+	inputReady // reading: the lifeline has input, or has ended
 )
 
-// half is what the reading and the writing side have in common: flags, a
-// deadline, and a way to wait for the peer.
+// half is what the reading and the writing side have in common: flags, a deadline, and
+// a way to wait for the peer.
 type half struct {
-	link     fabric.Link
-	side     fabric.Side
-	pollCost int
-
 	flags  atomic.Uint32
 	parked atomic.Bool
-	count  atomic.Uint64 // bytes so far, for statistics
+	counts [transport.Count]atomic.Uint64 // bytes so far, for statistics
 
-	// The call that waits owns these.
+	// The turn guards these.
+	lease   *lease // of the run in progress
+	waker   link.Waker
 	spinner spin.Waiter
+	watcher *sock.Watcher // reading: armed before a sleep on a ring
 	seen    flags
-	until   ringbuf.Mark
+	counter link.Counter
+	until   ringbuf.Pos
 
-	deadlineMu  sync.Mutex
-	deadline    time.Time
-	timer       *time.Timer
-	onTCP       bool // calls block in the lifeline, so the deadline belongs there too
-	tcpDeadline func(time.Time) error
+	deadlineMu     sync.Mutex
+	deadline       time.Time
+	timer          *time.Timer
+	onSocket       bool // calls block in the lifeline, so the deadline belongs there too
+	socketDeadline func(time.Time) error
 }
 
-func (h *half) init(s *stream, side fabric.Side, tcpDeadline func(time.Time) error) {
-	h.link, h.side, h.tcpDeadline = s.link, side, tcpDeadline
-	h.pollCost = s.traits.PollCost
-	h.spinner = spin.NewWaiter(s.settings.Spin)
+func (h *half) init(spinFor time.Duration, socketDeadline func(time.Time) error) {
+	h.spinner, h.socketDeadline, h.onSocket = spin.NewWaiter(spinFor), socketDeadline, true
 }
 
 func (h *half) load() flags      { return flags(h.flags.Load()) }
 func (h *half) has(f flags) bool { return h.load()&f != 0 }
 
 // raise sets flags, wakes a sleeping call, and reports whether they are new.
-// It stores before it looks for a sleeper, and wait does the reverse.
+// It stores before it looks for a sleeper, and park does the reverse.
 func (h *half) raise(f flags) bool {
 	old := flags(h.flags.Or(uint32(f)))
 	if h.parked.Load() {
-		h.link.Wake(h.side)
+		h.waker.Wake()
 	}
 	return old&f != f
 }
 
-// interruption returns the error of a call that must not go on, whatever is in the ring.
+func (h *half) lower(f flags) { h.flags.And(^uint32(f)) }
+
+// interruption returns the error of a call that must not go on, whatever has arrived.
 func (f flags) interruption() error {
 	switch {
 	case f&closed != 0:
@@ -79,26 +82,52 @@ func (f flags) interruption() error {
 	return nil
 }
 
-// wait returns when the peer's mark has reached until, when the flags are no
-// longer the ones seen, or for no reason.
-func (h *half) wait(seen flags, until ringbuf.Mark) {
-	h.seen, h.until = seen, until
+// park calls sleep unless the flags are no longer the ones seen. Raising one wakes waker.
+func (h *half) park(seen flags, sleep func()) {
+	if h.waker.C == nil {
+		h.waker = link.NewWaker()
+	}
+	h.parked.Store(true)
+	if h.load() == seen {
+		sleep()
+	}
+	h.parked.Store(false)
+}
+
+// pause returns when the flags are no longer the ones seen, when timeout fires, which
+// may be nil, or for no reason. It reports whether it was the timeout.
+func (h *half) pause(seen flags, timeout <-chan time.Time) (timedOut bool) {
+	h.park(seen, func() {
+		select {
+		case <-h.waker.C:
+		case <-timeout:
+			timedOut = true
+		}
+	})
+	return timedOut
+}
+
+// wait returns when a counter of the run's link has reached until, when the flags are
+// no longer the ones seen, or for no reason.
+func (h *half) wait(seen flags, c link.Counter, until ringbuf.Pos) {
+	h.seen, h.counter, h.until = seen, c, until
 	h.spinner.Wait(h)
 }
 
 // Park implements spin.Poller.
 func (h *half) Park() {
-	h.parked.Store(true)
-	if h.load() == h.seen {
-		h.link.Park(h.side, h.until)
-	}
-	h.parked.Store(false)
+	h.park(h.seen, func() {
+		if h.watcher != nil {
+			h.watcher.Arm()
+		}
+		h.lease.Sleep(h.counter, h.until, &h.waker)
+	})
 }
 
 // Ready implements spin.Poller.
 func (h *half) Ready(n int) bool {
-	for ; n > 0; n -= h.pollCost {
-		if h.link.Poll(h.side) >= h.until || h.load() != h.seen {
+	for driver, cost := h.lease.Driver, h.lease.PollCost; n > 0; n -= cost {
+		if driver.Poll(h.counter) >= h.until || h.load() != h.seen {
 			return true
 		}
 	}
@@ -106,7 +135,7 @@ func (h *half) Ready(n int) bool {
 }
 
 // Polling implements spin.Poller.
-func (h *half) Polling(on bool) { h.link.Polling(on) }
+func (h *half) Polling(on bool) { h.lease.Polling(on) }
 
 func (h *half) setDeadline(t time.Time) error {
 	h.deadlineMu.Lock()
@@ -119,8 +148,8 @@ func (h *half) setDeadline(t time.Time) error {
 	}
 	h.deadline = t
 	h.applyDeadline()
-	if h.onTCP {
-		_ = h.tcpDeadline(t)
+	if h.onSocket {
+		_ = h.socketDeadline(t)
 	}
 	return nil
 }
@@ -141,7 +170,7 @@ func (h *half) applyDeadline() {
 		}
 	}
 	if h.has(expired) {
-		h.flags.And(^uint32(expired))
+		h.lower(expired)
 	}
 }
 
@@ -153,12 +182,16 @@ func (h *half) timerFired() {
 	}
 }
 
-// handOver passes the deadline to the lifeline, now and from now on.
-func (h *half) handOver() {
+// setOnSocket says whether calls go to the lifeline from now on. While they do not,
+// setting a deadline leaves the socket alone.
+func (h *half) setOnSocket(on bool) {
 	h.deadlineMu.Lock()
 	defer h.deadlineMu.Unlock()
-	h.onTCP = true
-	_ = h.tcpDeadline(h.deadline)
+	if h.onSocket = on; on && h.has(closed) {
+		_ = h.socketDeadline(sock.LongAgo)
+	} else if on {
+		_ = h.socketDeadline(h.deadline)
+	}
 }
 
 // close fails calls from now on, wakes a blocked one, and reports whether the
@@ -170,8 +203,8 @@ func (h *half) close() bool {
 	if h.timer != nil {
 		h.timer.Stop()
 	}
-	if h.onTCP {
-		_ = h.tcpDeadline(sock.LongAgo)
+	if h.onSocket {
+		_ = h.socketDeadline(sock.LongAgo)
 	}
 	return wasOpen
 }

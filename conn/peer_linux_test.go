@@ -19,14 +19,14 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/rc"
-	"github.com/go-rdma/rdma/internal/fabric/shm"
-	"github.com/go-rdma/rdma/internal/fabric/sim"
-	"github.com/go-rdma/rdma/internal/leak"
 	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/link/shm"
 	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 

@@ -6,158 +6,378 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
+	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/path"
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/transport"
+	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
-// reader is the reading side. A call holds mu from start to end.
+// reader is the reading side.
 type reader struct {
 	half
-	mu     sync.Mutex
-	memory []byte
-	ring   ringbuf.Reader
-	cut    bool // nothing follows what the ring holds but a reset
-
-	// The watcher sets these before it raises offRing.
-	final     ringbuf.Mark
-	continues bool // on the lifeline
+	turn       sync.Mutex
+	ring       ringbuf.Reader
+	onRing     atomic.Bool  // lease is set
+	resendable atomic.Int64 // the most that the peer may send again, after a run on RDMA
+	finAt      time.Time    // when the lifeline was seen to have ended during this run
 
 	_ [64]byte // keeps the writer's fields off these cache lines
 }
 
-// errUseLifeline tells a call that the ring's part of the stream is over.
-var errUseLifeline = errors.New("the stream goes on over TCP")
+func (s *stream) leaveReader() {
+	s.rd.turn.Unlock()
+	if s.rd.has(changed) {
+		s.doReadersChores()
+	}
+}
+
+// doReadersChores ends a run that is over, and reads a marker that has come alone.
+func (s *stream) doReadersChores() {
+	r := &s.rd
+	for r.has(changed) && r.turn.TryLock() {
+		r.lower(changed)
+		if r.lease != nil && (s.wr.has(gone) || r.lease.Has(peer.Over)) {
+			if data, over := s.ringData(); len(data) == 0 && over || s.wr.has(gone) {
+				s.endReadRun()
+			}
+		}
+		if r.has(inputReady) && s.member.Needs()&peer.LoneMarker != 0 {
+			r.lower(inputReady)
+			s.readLoneMarker()
+		}
+		r.turn.Unlock()
+	}
+}
 
 func (s *stream) read(p []byte) (int, error) {
 	r := &s.rd
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	r.turn.Lock()
+	defer s.leaveReader()
 	if len(p) == 0 {
 		return 0, (r.load() & closed).interruption()
 	}
-	data, err := s.awaitData()
-	if err != nil {
-		if errors.Is(err, errUseLifeline) {
-			return s.readLifeline(p)
-		}
-		return 0, err
+	data, n, err := s.next(p, true)
+	if data == nil {
+		return n, err
 	}
-	n := 0
 	for len(data) > 0 {
-		copied := fabric.Copy(p[n:], data[:min(len(data), s.traits.Chunk)])
+		copied := link.Copy(p[n:], data[:min(len(data), r.lease.Chunk)])
 		s.consume(copied)
 		if n += copied; n == len(p) {
 			break
 		}
-		data = s.data(r.load())
+		data, _ = s.ringData()
 	}
 	return n, nil
 }
 
-// awaitData returns the next bytes in the ring, waiting for at least one.
-func (s *stream) awaitData() ([]byte, error) {
-	r := &s.rd
-	for {
+// next finds the stream's next bytes. It returns those that are in a ring, and reads
+// those on the lifeline into p. If p is nil it leaves them there, and returns nothing.
+// So it does if it may not block and would.
+func (s *stream) next(p []byte, block bool) (ring []byte, n int, err error) {
+	for r := &s.rd; ; {
 		f := r.load()
 		if err := f.interruption(); err != nil {
-			return nil, err
+			return nil, 0, err
 		}
-		switch data := s.data(f); {
+		if r.lease == nil {
+			if n, done, err := s.readLifeline(p, f, block); done {
+				return nil, n, err
+			}
+			continue
+		}
+		switch data, over := s.ringData(); {
 		case len(data) > 0:
-			return data, nil
-		case r.ring.Arrived().Ended():
-			raceAcquire()
-			return nil, io.EOF
-		case r.cut, f&offRing != 0 && !r.continues:
-			return nil, s.resetError()
-		case f&offRing != 0:
-			return nil, errUseLifeline
+			return data, 0, nil
+		case over:
+			s.endReadRun()
+		case f&(changed|inputReady) != 0:
+			if r.lower(changed | inputReady); f&inputReady != 0 {
+				s.lookAtLifeline()
+			}
 		case f&shut != 0:
-			return nil, io.EOF
+			if !sock.InputOf(s.lifeline).Data {
+				return nil, 0, io.EOF
+			}
+			s.lookAtLifeline()
+		case !block:
+			return nil, 0, nil
+		default:
+			r.wait(f, link.Arrived, r.ring.Arrived()+1)
 		}
-		r.wait(f, r.ring.Arrived()+1)
 	}
 }
 
-// data returns the next bytes in the ring, if any. It asks the link only when it
-// knows of none, since the answer lies in memory that the peer keeps writing.
-func (s *stream) data(f flags) []byte {
+var errShortRing = errors.New("the link stopped before all that the peer had written was in its ring")
+
+func (l *lease) arrived() ringbuf.Pos { return l.Position(link.Arrived) }
+
+// ringData returns the next bytes in the ring or, if there are none, whether the run is
+// over. It asks the link only when it knows of none, since the answer lies in memory that
+// the peer keeps writing.
+func (s *stream) ringData() (data []byte, over bool) {
 	r := &s.rd
-	span := r.ring.Data()
-	if span.Length == 0 && !r.cut {
-		var mark ringbuf.Mark
-		if f&offRing != 0 {
-			mark = r.final
-		} else {
-			mark = s.link.Mark(fabric.Reading)
-		}
-		if err := r.ring.Arrive(mark); err != nil {
-			r.cut = true
-			s.reset(err)
-		}
-		span = r.ring.Data()
+	l, span := r.lease, r.ring.Data()
+	if span.Length > 0 {
+		return span.In(l.In), false
 	}
-	return span.In(r.memory)
+	state := l.State() // before the position, which is final once the link has stopped
+	err := r.ring.Arrive(l.arrived())
+	switch span = r.ring.Data(); {
+	case span.Length > 0:
+		return span.In(l.In), false
+	case err != nil:
+	case state&peer.PeerEnded != 0 && r.ring.Consumed() >= l.Final():
+		return nil, true
+	case state&peer.Stopped == 0:
+		return nil, false
+	case state&peer.PeerEnded != 0:
+		err = errShortRing
+	case l.Broken():
+		err = ringbuf.ErrProtocol
+	}
+	if err != nil {
+		s.reset(err)
+	}
+	return nil, true
 }
 
-// consume gives the first n bytes of data back to the peer.
+// consume gives the first n bytes of the ring's data back to the peer.
 func (s *stream) consume(n int) {
 	r := &s.rd
 	raceAcquire()
 	r.ring.Advance(n)
-	r.count.Store(uint64(r.ring.Consumed()))
-	s.link.Release(r.ring.Consumed())
+	r.counts[r.lease.Transport].Add(uint64(n))
+	r.lease.ReturnCredit(r.ring.Consumed())
 }
 
-func (s *stream) readLifeline(p []byte) (int, error) {
+// beginReadRun follows a link record. A lease that has been let go of had nothing in it.
+func (s *stream) beginReadRun() {
 	r := &s.rd
-	n, err := s.lifeline.Read(p)
-	r.count.Add(uint64(n))
-	switch {
-	case err == nil:
-		return n, nil
-	case r.has(closed):
-		return n, net.ErrClosed
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		return n, os.ErrDeadlineExceeded
-	case errors.Is(err, io.EOF) && s.endedCleanly():
-		return n, io.EOF
+	s.mu.Lock()
+	l, holding := s.find(s.path.Reader.Run()), s.path.Reader.Holding()
+	if l == nil || l.reading != unused {
+		s.path.Reader.EndRun(0)
+		s.mu.Unlock()
+		return
 	}
-	r.cut = true
-	s.reset(unwrapOp(err))
-	return n, s.resetError()
+	l.reading = inUse
+	s.mu.Unlock()
+	r.lease, r.ring, r.finAt, r.watcher = l, ringbuf.NewReader(l.Size(), l.InStart), time.Time{}, &s.watcher
+	if r.onRing.Store(true); !l.Direct() {
+		r.resendable.Store(int64(len(l.In) + wire.RecordSize))
+	}
+	r.setOnSocket(false)
+	if holding {
+		l.Fail(errPeerMoved, false)
+	}
 }
 
-// endedCleanly reports whether the end of the lifeline was the peer's FIN. The
-// kernel tells only one call of a reset: if that was a write, reads see an end.
-func (s *stream) endedCleanly() bool {
+func (s *stream) endReadRun() {
+	r := &s.rd
+	raceAcquire()
+	s.mu.Lock()
+	s.path.Reader.EndRun(uint64(r.ring.Consumed() - r.lease.InStart))
+	r.lease.reading = finished
+	s.mu.Unlock()
+	r.lease = nil
+	r.onRing.Store(false)
+	r.setOnSocket(true)
+	s.releaseLeases()
+}
+
+var (
+	errPeerMoved = errors.New("the peer moved to TCP")
+	errPeerLeft  = errors.New("the peer's TCP connection has ended")
+)
+
+// lookAtLifeline acts on input that comes during a run on a link. A record there means
+// that the writer has left the link, and a reset that it is gone. After a FIN the session
+// says where the ring ends, unless the writer has exited. Stopping the link makes the
+// ring's end certain in every case.
+func (s *stream) lookAtLifeline() {
+	r := &s.rd
+	switch in := sock.InputOf(s.lifeline); {
+	case in.Data:
+		r.lease.Fail(errPeerMoved, false)
+	case !in.FIN && !in.Reset:
+	case r.finAt.IsZero():
+		r.finAt, r.watcher = time.Now(), nil
+		patience := s.patience()
+		if in.Reset {
+			patience /= 16 // a release is on its way, or nothing
+		}
+		time.AfterFunc(patience, s.lifelineReady)
+	default:
+		r.lease.Fail(errPeerLeft, false)
+	}
+}
+
+// readLifeline takes one step between runs, and reports whether that ends the call.
+func (s *stream) readLifeline(p []byte, f flags, block bool) (n int, done bool, err error) {
+	s.mu.Lock()
+	pr := &s.path.Reader
+	step, room := pr.Next(), p[:min(len(p), pr.Direct())]
+	switch step {
+	case path.TakeHeld:
+		n = pr.Take(p)
+	case path.ReadSpare, path.AwaitMarker:
+		room = pr.Spare()
+	case path.Reset:
+		err = resetError(pr.Err())
+	case path.EOF:
+		err = io.EOF
+	}
+	s.mu.Unlock()
+
+	switch step {
+	case path.ReturnToken:
+		s.returnToken()
+		return 0, false, nil
+	case path.ReadRing:
+		s.beginReadRun()
+		return 0, false, nil
+	case path.AwaitMarker:
+		return 0, !block, s.awaitMarker(room, f, block)
+	case path.ReadDirect, path.ReadSpare:
+		if len(room) == 0 {
+			return 0, true, nil
+		}
+		n, done, err = s.readSocket(room, step == path.ReadDirect, block)
+	default:
+		done = true
+	}
+	s.rd.counts[transport.TCP].Add(uint64(n))
+	return n, done, err
+}
+
+func (s *stream) returnToken() {
+	s.mu.Lock()
+	token := s.path.Reader.TakeToken()
+	s.mu.Unlock()
+	s.member.Marked(token)
+}
+
+// readSocket reads the lifeline once, into the program's buffer or the reader's spare room.
+func (s *stream) readSocket(room []byte, direct, block bool) (n int, done bool, err error) {
+	if block {
+		n, err = s.lifeline.Read(room)
+	} else if n, err = sock.ReadNow(s.lifeline, room); n == 0 && err == nil {
+		return 0, true, nil
+	}
+	if n == 0 {
+		err = s.lifelineEnded(unwrapOp(err))
+		return 0, err != nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !direct {
+		s.path.Reader.Hold(n)
+		return 0, false, nil
+	}
+	n = s.path.Reader.Received(room[:n])
+	return n, n > 0, nil
+}
+
+// lifelineEnded takes the error of a read, and returns it unless the path state decides.
+// A stream without records fails exactly as its socket does.
+func (s *stream) lifelineEnded(err error) error {
+	switch {
+	case s.rd.has(closed) && errors.Is(err, os.ErrDeadlineExceeded), s.wr.has(gone):
+		return net.ErrClosed
+	case errors.Is(err, os.ErrDeadlineExceeded), err == io.EOF && s.rd.has(shut):
+		return err
+	}
+	s.mu.Lock()
+	bare := s.path.Reader.State() == path.Bare
+	s.mu.Unlock()
+	if bare {
+		return err
+	}
+	if err == io.EOF {
+		err = s.takenError()
+	}
+	s.Apply(func(p *path.Stream) { p.Reader.Ended(err) })
+	return nil
+}
+
+// takenError returns nil if the end of the lifeline was the peer's FIN. The kernel tells
+// only one call of a reset: if that was a write, reads see an end.
+func (s *stream) takenError() error {
 	if sock.HealthOf(s.lifeline).Closed {
 		s.sending.Lock()
 		defer s.sending.Unlock()
 	}
-	return s.cause.Load() == nil
-}
-
-func (s *stream) closeRead() error {
-	r := &s.rd
-	r.deadlineMu.Lock()
-	defer r.deadlineMu.Unlock()
-	if r.has(closed) {
-		return net.ErrClosed
-	}
-	r.raise(shut)
-	if r.onTCP {
-		_ = s.lifeline.CloseRead()
+	if cause := s.cause.Load(); cause != nil {
+		return *cause
 	}
 	return nil
 }
 
-// unwrapOp strips the *net.OpError from an error of the lifeline.
-func unwrapOp(err error) error {
-	if op, ok := errors.AsType[*net.OpError](err); ok {
-		return op.Err
+// awaitMarker waits for the rest of a marker, or for the news that it is none. Without a
+// session that news cannot come, and the rest is given the time that a close would give.
+func (s *stream) awaitMarker(room []byte, f flags, block bool) error {
+	r := &s.rd
+	if f&(changed|inputReady) != 0 {
+		r.lower(changed | inputReady)
+		return nil
 	}
-	return err
+	s.mu.Lock()
+	ended := s.path.Reader.HasEnded()
+	s.mu.Unlock()
+	if !ended && f&shut == 0 {
+		if _, nothing, _ := s.readSocket(room, false, false); !nothing {
+			return nil
+		}
+		s.watcher.Arm()
+	}
+	var timeout <-chan time.Time
+	if s.member.Needs()&peer.Withdrawal == 0 {
+		timeout = time.After(s.patience())
+	}
+	if block && r.pause(f, timeout) {
+		s.Apply(func(p *path.Stream) { p.Reader.Unsettled() })
+	}
+	return nil
+}
+
+// readLoneMarker reads for a program that does not. What is no marker is held for it.
+func (s *stream) readLoneMarker() {
+	for {
+		s.mu.Lock()
+		pr := &s.path.Reader
+		step := pr.Next()
+		var room []byte
+		if pr.State() == path.Expecting && !pr.HasEnded() {
+			room = pr.Spare()
+		}
+		s.mu.Unlock()
+		if step == path.ReturnToken {
+			s.returnToken()
+			return
+		}
+		if room == nil {
+			break
+		}
+		if _, done, err := s.readSocket(room, false, false); err != nil {
+			break
+		} else if done {
+			return
+		}
+	}
+	s.member.NoMarker()
+}
+
+func (s *stream) closeRead() error {
+	if s.rd.has(closed) {
+		return net.ErrClosed
+	}
+	s.rd.raise(shut)
+	return unwrapOp(s.lifeline.CloseRead())
 }

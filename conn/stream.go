@@ -5,118 +5,180 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/path"
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/transport"
+	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
-// stream is the state of a connection.
+// stream is the state of a connection. [path.Stream] has its states, and says where
+// each byte goes. The stream does the I/O, and has no goroutine.
 //
-// It starts on the rings, and leaves them once, in one of two ways:
+// Each direction has a turn, which a call holds from start to end. What has to be done
+// between calls, such as leaving a link that has failed, is left to whoever has the turn
+// or gets it next: see [stream.Changed].
 //
-//	onRings ─ link fails, peer's notice, drain, Close unconfirmed ─► moving
-//	   └───── Close confirmed, peer gone, reset ──────────────────► over
-//
-// The watcher goroutine reads the lifeline until the peer's one notice or its
-// end, settles what the reader will get, and after Close frees everything. A
-// mover goroutine exists only from the start of a move.
+// The order of locks is a turn, the engine's, mu.
 type stream struct {
 	network  string
 	lifeline *net.TCPConn
-	link     fabric.Link
-	traits   fabric.Traits
-	size     ringbuf.Size
 	settings *settings.Settings
-	entry    *ledger.Entry
+	member   *peer.Member
+	watcher  sock.Watcher
 
 	rd reader
 	wr writer
 
-	phase        atomic.Uint32
-	resetOnClose atomic.Bool
-	cause        atomic.Pointer[error] // why the stream was cut short
-	move         atomic.Pointer[move]
+	linger atomic.Int64          // as the program has set it
+	cause  atomic.Pointer[error] // an error that a write has taken from the socket
 
 	// sending is held while a write to the lifeline may take its error.
 	sending sync.Mutex
 
-	watched chan struct{} // the watcher has left the lifeline
-	closing chan struct{} // Close has done its part
+	mu     sync.Mutex
+	path   path.Stream
+	leases []*lease // the oldest first
 }
 
-// The phases of a stream.
+// use is what one direction has done with a lease.
+type use uint8
+
 const (
-	onRings = iota
-	moving
-	over
+	unused use = iota
+	inUse      // its run is in progress, and only its turn can end that
+	finished
 )
 
-func newStream(c Config) *stream {
-	out, in := c.Link.Rings()
-	s := &stream{
-		network: c.Network, lifeline: c.Lifeline, link: c.Link, traits: c.Link.Traits(),
-		size: ringbuf.Size(len(out)), settings: c.Settings,
-		watched: make(chan struct{}), closing: make(chan struct{}),
-	}
-	s.rd.init(s, fabric.Reading, c.Lifeline.SetReadDeadline)
-	s.rd.memory, s.rd.ring = in, ringbuf.NewReader(s.size)
-	s.wr.init(s, fabric.Writing, c.Lifeline.SetWriteDeadline)
-	s.wr.memory, s.wr.ring = out, ringbuf.NewWriter(s.size)
-	s.wr.idle.L = &s.wr.mu
+// lease is released when both directions have finished with it.
+type lease struct {
+	*peer.Lease
+	reading, writing use
+	written          ringbuf.Pos
+}
 
-	s.entry = c.Ledger.Open(s, c.Lifeline, ledger.Status{
-		Transport: s.traits.Transport, Device: s.traits.Device, RingSize: settings.Size(s.size),
-	})
-	s.link.Watch(s.linkFailed)
-	go func() {
-		s.watch()
-		close(s.watched)
-		<-s.closing
-		s.release()
-		if c.Released != nil {
-			c.Released(s.phase.Load() == moving)
+// maxLeases bounds the rings that a stream holds for a program that does not read.
+const maxLeases = 3
+
+// Apply implements [peer.Stream].
+func (s *stream) Apply(f func(*path.Stream)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f(&s.path)
+}
+
+// Attach implements [peer.Stream].
+func (s *stream) Attach(l *peer.Lease) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.leases) == maxLeases {
+		return false
+	}
+	s.leases = append(s.leases, &lease{Lease: l, written: l.OutStart})
+	return true
+}
+
+// Traffic implements [peer.Stream].
+func (s *stream) Traffic() (all [transport.Count]ledger.Traffic) {
+	for kind := range all {
+		all[kind] = ledger.Traffic{Read: s.rd.counts[kind].Load(), Written: s.wr.counts[kind].Load()}
+	}
+	return all
+}
+
+// Changed implements [peer.Stream]. It raises a flag in each direction and then tries
+// for its turn, and a call gives its turn up and then looks at the flag. So one of the
+// two does the chores.
+func (s *stream) Changed() {
+	s.releaseLeases()
+	s.rd.raise(changed)
+	s.wr.raise(changed)
+	s.doReadersChores()
+	s.doWritersChores()
+	if s.member.Needs()&peer.LoneMarker != 0 {
+		s.watcher.Arm()
+	}
+}
+
+// lifelineReady is called by the watcher.
+func (s *stream) lifelineReady() {
+	s.rd.raise(inputReady)
+	s.Changed()
+}
+
+// releaseLeases gives back those for which neither direction has any use left.
+func (s *stream) releaseLeases() {
+	var done []*lease
+	s.mu.Lock()
+	s.leases = slices.DeleteFunc(s.leases, func(l *lease) bool {
+		state, left := l.State(), s.wr.has(gone)
+		if l.writing == unused && (left || state&peer.Over != 0) {
+			l.writing = finished
 		}
-	}()
-	s.entry.Started()
-	return s
-}
-
-// Traffic implements ledger.Stream.
-func (s *stream) Traffic() ledger.Traffic {
-	return ledger.Traffic{Read: s.rd.count.Load(), Written: s.wr.count.Load()}
-}
-
-func (s *stream) linkFailed(err error, stalled time.Duration) {
-	if errors.Is(err, ringbuf.ErrProtocol) {
-		s.cause.CompareAndSwap(nil, &err)
-		go s.reset(err)
-		return
+		if l.reading == unused && (left || l.isEmpty(state)) {
+			l.reading = finished
+		}
+		if l.reading != finished || l.writing != finished {
+			return false
+		}
+		done = append(done, l)
+		return true
+	})
+	s.mu.Unlock()
+	for _, l := range done {
+		l.Release(l.written)
 	}
-	s.startMove(pathFailed(err), stalled)
 }
 
-// reset gives up on the connection. The watcher wakes and tells the reader.
+// isEmpty reports whether the peer has put nothing into the lease's ring, and never will.
+func (l *lease) isEmpty(state peer.LeaseState) bool {
+	if state&peer.PeerEnded != 0 {
+		return state&peer.Over != 0 && l.Final() == l.InStart
+	}
+	return state&peer.Stopped != 0 && l.arrived() <= l.InStart && !l.Broken()
+}
+
+// find returns a lease that has not been released. The caller holds mu.
+func (s *stream) find(id wire.LeaseID) *lease {
+	if i := slices.IndexFunc(s.leases, func(l *lease) bool { return l.ID == id }); i >= 0 {
+		return s.leases[i]
+	}
+	return nil
+}
+
+// writable returns the lease that the next run can go to. The caller holds mu.
+func (s *stream) writable() *lease {
+	if n := len(s.leases); n > 0 {
+		if l := s.leases[n-1]; l.writing == unused && l.State()&(peer.Ready|peer.Over) == peer.Ready {
+			return l
+		}
+	}
+	return nil
+}
+
+// reset gives up on a connection whose peer has broken the protocol.
 func (s *stream) reset(cause error) {
-	s.cause.CompareAndSwap(nil, &cause)
-	s.phase.CompareAndSwap(onRings, over)
+	s.Apply(func(p *path.Stream) { p.Reader.Break(cause) })
 	s.wr.raise(broken)
 	sock.Reset(s.lifeline)
+	s.Changed()
 }
 
 // resetError is the lasting error of a stream that may have been cut short.
-func (s *stream) resetError() error {
+func resetError(cause error) error {
 	err := os.NewSyscallError("read", syscall.ECONNRESET)
-	if cause := s.cause.Load(); cause != nil && !errors.Is(*cause, syscall.ECONNRESET) {
+	if !errors.Is(cause, syscall.ECONNRESET) {
 		// The cause is text only: it must not pass for io.EOF or a timeout.
-		return fmt.Errorf("%w (%s)", err, reason.Of(*cause).Cause.Error())
+		return fmt.Errorf("%w (%s)", err, reason.Of(cause).Cause.Error())
 	}
 	return err
 }
@@ -127,4 +189,12 @@ func (s *stream) opError(op string, err error) error {
 	return &net.OpError{
 		Op: op, Net: s.network, Source: s.lifeline.LocalAddr(), Addr: s.lifeline.RemoteAddr(), Err: err,
 	}
+}
+
+// unwrapOp strips the *net.OpError from an error of the lifeline.
+func unwrapOp(err error) error {
+	if op, ok := err.(*net.OpError); ok { //nolint:errorlint // only the outermost is the lifeline's
+		return op.Err
+	}
+	return err
 }

@@ -33,16 +33,17 @@ func (s *stream) armTrim(delay time.Duration) {
 
 func (s *stream) trimIfIdle() {
 	w := &s.wr
-	w.mu.Lock()
-	defer w.mu.Unlock()
+	w.turn.Lock()
+	defer s.leaveWriter()
 	switch written := w.ring.Written(); {
-	case w.has(closed|broken|offRing) || !s.refreshCredit():
+	case w.lease == nil || !w.lease.Direct() || w.has(closed|broken) || !s.refreshCredit():
+		w.trim.armed = false
 	case written != w.trim.seen:
 		s.armTrim(trimDelay)
 	case written != w.ring.Credited():
 		s.armTrim(min(2*w.trim.delay, time.Minute))
 	default:
-		s.link.Trim()
+		w.lease.Trim(w.lease.Out)
 		w.trim.armed, w.trim.at = false, written
 	}
 }

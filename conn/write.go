@@ -5,92 +5,117 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
+	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/path"
+	"github.com/go-rdma/rdma/internal/peer"
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/transport"
+	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
-// writer is the writing side. A call holds mu except while it blocks. Then it
-// sets busy instead, which keeps other writes out and lets Close and a move in.
+// writer is the writing side.
 type writer struct {
 	half
-	mu        sync.Mutex
-	busy      bool
-	idle      sync.Cond // busy has been lowered
-	memory    []byte
+	turn sync.Mutex
+	// A copy sets busy while it waits for its source. That keeps other writes out,
+	// and lets Close and the chores in.
+	busy bool
+	idle sync.Cond // busy has been lowered
+
 	ring      ringbuf.Writer
+	onRing    atomic.Bool // lease is set
 	published ringbuf.Pos
-	caughtUp  bool // the lifeline has been given all that the ring held
+	confirmed ringbuf.Pos
 	trim      trimmer
+
+	paused  bool        // a Write has waited for the first link
+	owes    bool        // as the path state has it
+	vectors net.Buffers // of the send in progress
+	scratch [][]byte
+	tail
 }
 
-// enter takes the writer's turn, which unlocking mu ends.
+// enter takes the writer's turn.
 func (w *writer) enter() {
-	w.mu.Lock()
+	w.turn.Lock()
 	for w.busy {
 		w.idle.Wait()
 	}
 }
 
-// block runs a call that may block, keeping the turn but not the lock.
-func (w *writer) block(call func()) {
+func (s *stream) leaveWriter() {
+	s.wr.turn.Unlock()
+	if s.wr.has(changed) {
+		s.doWritersChores()
+	}
+}
+
+// block runs a call that may be slow, and keeps other writes out meanwhile.
+func (s *stream) block(call func()) {
+	w := &s.wr
 	w.busy = true
-	w.mu.Unlock()
+	s.leaveWriter()
 	call()
-	w.mu.Lock()
+	w.turn.Lock()
 	w.busy = false
 	w.idle.Broadcast()
 }
 
 func (s *stream) write(p []byte) (int, error) {
 	s.wr.enter()
-	defer s.wr.mu.Unlock()
+	defer s.leaveWriter()
 	n, err := s.fill(p)
-	s.publish()
+	s.secure()
 	return n, err
 }
 
 func (s *stream) writeBuffers(v *net.Buffers) (total int64, err error) {
-	s.wr.enter()
-	defer s.wr.mu.Unlock()
-	defer s.publish()
-	for len(*v) > 0 {
-		n, err := s.fill((*v)[0])
-		total += int64(n)
-		if err != nil {
-			(*v)[0] = (*v)[0][n:]
-			return total, err
+	w := &s.wr
+	w.enter()
+	defer s.leaveWriter()
+	defer s.secure()
+	for len(*v) > 0 && err == nil {
+		var n int
+		if w.lease != nil || len((*v)[0]) == 0 {
+			n, err = s.fill((*v)[0])
+		} else {
+			n, err = s.writeLifeline(*v)
 		}
-		(*v)[0] = nil
-		*v = (*v)[1:]
+		total += int64(n)
+		for ; len(*v) > 0 && n >= len((*v)[0]); *v = (*v)[1:] {
+			n, (*v)[0] = n-len((*v)[0]), nil
+		}
+		if n > 0 {
+			(*v)[0] = (*v)[0][n:]
+		}
 	}
-	return total, nil
+	return total, err
 }
 
-// fill copies p to the ring, or once the stream has moved, to the lifeline. The
-// caller publishes the last part.
-func (s *stream) fill(p []byte) (int, error) {
+// fill gives p to the ring or the lifeline, as the path state says. secure follows.
+func (s *stream) fill(p []byte) (n int, err error) {
+	w := &s.wr
 	if len(p) == 0 {
-		return 0, s.wr.load().writeError()
+		return 0, w.load().writeError()
 	}
-	n := 0
-	for n < len(p) {
-		space, err := s.awaitSpace(len(p) - n)
-		if err != nil {
-			if errors.Is(err, errUseLifeline) {
-				var sent int
-				s.wr.block(func() { sent, err = s.writeLifeline(p[n:]) })
-				s.wr.count.Add(uint64(sent))
-				n += sent
-			}
-			return n, err
+	for n < len(p) && err == nil {
+		var space []byte
+		if w.lease == nil {
+			var sent int
+			sent, err = s.writeLifeline([][]byte{p[n:]})
+			n += sent
+		} else if space, err = s.awaitSpace(len(p) - n); space != nil {
+			copied := link.Copy(space[:min(len(space), w.lease.Chunk)], p[n:])
+			s.advance(copied)
+			n += copied
 		}
-		copied := fabric.Copy(space[:min(len(space), s.traits.Chunk)], p[n:])
-		s.advance(copied)
-		n += copied
 	}
-	return n, nil
+	return n, err
 }
 
 func (f flags) writeError() error {
@@ -104,38 +129,34 @@ func (f flags) writeError() error {
 // would have it follow the reader byte by byte.
 const minWait = 4 << 10
 
-// awaitSpace returns the next free bytes of the ring, waiting for at least one.
-// want is how many the caller has.
+// awaitSpace returns the next free bytes of the ring, waiting for at least one. want is
+// how many the caller has. It returns nothing once the run has ended.
 func (s *stream) awaitSpace(want int) ([]byte, error) {
 	w := &s.wr
-	for {
+	for w.lease != nil {
 		f := w.load()
 		if f != 0 {
 			if err := f.writeError(); err != nil {
 				return nil, err
 			}
-			if f&onLifeline != 0 {
-				return nil, errUseLifeline
-			}
-			w.block(func() { w.wait(f, ^ringbuf.Mark(0)) })
+			s.reviewRun()
 			continue
 		}
 		if span := w.ring.Space(); span.Length > 0 {
-			return span.In(w.memory), nil
+			return span.In(w.lease.Out), nil
 		}
-		if !s.refreshCredit() || w.ring.Space().Length > 0 {
-			continue
+		if s.refreshCredit() && w.ring.Space().Length == 0 {
+			s.publish()
+			w.wait(f, link.Credit, w.ring.Credited()+ringbuf.Pos(min(max(want, minWait), len(w.lease.Out)/4)))
 		}
-		s.publish()
-		until := w.ring.Credited() + ringbuf.Pos(min(max(want, minWait), int(s.size/4)))
-		w.block(func() { w.wait(f, ringbuf.At(until)) })
 	}
+	return nil, nil
 }
 
 // refreshCredit asks the link how far the peer has read, and reports whether the
 // answer made sense.
 func (s *stream) refreshCredit() bool {
-	err := s.wr.ring.Credit(s.link.Mark(fabric.Writing).Pos())
+	err := s.wr.ring.Credit(s.wr.lease.Position(link.Credit))
 	if err != nil {
 		s.reset(err)
 	}
@@ -146,7 +167,7 @@ func (s *stream) refreshCredit() bool {
 func (s *stream) advance(n int) {
 	w := &s.wr
 	w.ring.Advance(n)
-	if w.ring.Written()-w.published >= ringbuf.Pos(s.traits.Chunk) {
+	if w.ring.Written()-w.published >= ringbuf.Pos(w.lease.Chunk) {
 		s.publish()
 	}
 }
@@ -158,54 +179,175 @@ func (s *stream) publish() {
 		return
 	}
 	raceRelease()
-	w.count.Add(uint64(written - w.published))
-	w.published = written
-	s.link.Publish(ringbuf.At(written))
-	if s.traits.Direct && !w.trim.armed && written-w.trim.at > trimAfter {
-		s.armTrim(trimDelay)
+	w.counts[w.lease.Transport].Add(uint64(written - w.published))
+	if w.published = written; w.lease.Publish(written) {
+		w.confirmed = written
+		if !w.trim.armed && written-w.trim.at > trimAfter {
+			s.armTrim(trimDelay)
+		}
 	}
 }
 
-func (s *stream) writeLifeline(p []byte) (int, error) {
+// beginWriteRun follows a link record that the kernel has taken. The caller holds mu.
+func (s *stream) beginWriteRun(id wire.LeaseID) {
+	w, l := &s.wr, s.writable()
+	if l == nil || l.ID != id {
+		s.path.Writer.EndRun(0, nil)
+		return
+	}
+	l.writing, w.lease, w.ring = inUse, l, ringbuf.NewWriter(l.Size(), l.OutStart)
+	w.published, w.confirmed, w.trim.at = l.OutStart, l.OutStart, l.OutStart
+	w.onRing.Store(true)
+}
+
+// reviewRun ends the run if its link has stopped, or the peer reads it no more.
+func (s *stream) reviewRun() {
+	w := &s.wr
+	if w.lower(changed); w.lease != nil && w.lease.Has(peer.Over) {
+		s.endWriteRun()
+	}
+}
+
+var errUnconfirmed = errors.New("the peer's device did not confirm the last bytes")
+
+// endWriteRun leaves the link. What it has not confirmed is then owed to the lifeline.
+func (s *stream) endWriteRun() {
+	w := &s.wr
+	l, written := w.lease, w.ring.Written()
+	var again []byte
+	if s.publish(); !s.isConfirmed() {
+		l.Fail(errUnconfirmed, false)
+		s.isConfirmed()
+		for pos := max(w.confirmed, w.ring.Credited()); pos < written; {
+			part := l.Size().Span(pos, written).In(l.Out)
+			again, pos = append(again, part...), pos+ringbuf.Pos(len(part))
+		}
+	}
+	s.mu.Lock()
+	s.path.Writer.EndRun(uint64(written-l.OutStart), again)
+	l.writing, l.written, w.owes = finished, written, s.path.Writer.Owes()
+	s.mu.Unlock()
+	w.lease = nil
+	w.onRing.Store(false)
+	w.setOnSocket(true)
+	s.releaseLeases()
+}
+
+// isConfirmed reports whether the peer's device has all that was published.
+func (s *stream) isConfirmed() bool {
+	w := &s.wr
+	if w.confirmed < w.published {
+		w.confirmed = max(w.confirmed, w.lease.Position(link.Confirmed))
+	}
+	return w.confirmed >= w.published
+}
+
+// writeLifeline makes one send, and returns how much of parts it has taken. That is
+// nothing if it has begun a run on a link.
+func (s *stream) writeLifeline(parts [][]byte) (int, error) {
+	total := 0
+	for _, p := range parts {
+		if total += len(p); total >= path.MaxSend {
+			break
+		}
+	}
+	prefix, n, err := s.beginSend(total)
+	if err != nil {
+		return 0, err
+	}
+	w := &s.wr
+	if w.scratch = w.scratch[:0]; len(prefix) > 0 {
+		w.scratch = append(w.scratch, prefix)
+	}
+	for i := 0; n > 0; i++ {
+		p := parts[i][:min(len(parts[i]), n)]
+		w.scratch, n = append(w.scratch, p), n-len(p)
+	}
+	sent, err := s.send(func() (int64, error) {
+		if len(w.scratch) == 1 {
+			n, err := s.lifeline.Write(w.scratch[0])
+			return int64(n), err
+		}
+		w.vectors = w.scratch
+		return w.vectors.WriteTo(s.lifeline)
+	})
+	clear(w.scratch)
+	return s.endSend(sent, parts[0]), err
+}
+
+// briefly is how long a Write waits for the answer to its proposal, or for the link of a
+// connection that has just been accepted, and a Close for a marker that is on its way.
+const briefly = 25 * time.Millisecond
+
+// beginSend starts a send for n bytes, which endSend must follow unless it fails.
+func (s *stream) beginSend(n int) (prefix []byte, payload int, err error) {
+	w := &s.wr
+	if s.member.Needs()&peer.Proposal != 0 && w.load().writeError() == nil && sock.HasRoom(s.lifeline) {
+		s.member.Propose()
+	}
+	var timeout <-chan time.Time
+	for {
+		if w.has(changed) {
+			w.lower(changed)
+		}
+		f := w.load() &^ changed
+		if err := f.writeError(); err != nil {
+			return nil, 0, err
+		}
+		s.mu.Lock()
+		if s.path.Writer.State() != path.Proposed && (w.paused || s.member.Needs()&peer.Pause == 0) {
+			var id wire.LeaseID
+			if l := s.writable(); l != nil {
+				id = l.ID
+			}
+			prefix, payload = s.path.Writer.Begin(n, id)
+			s.mu.Unlock()
+			return prefix, payload, nil
+		}
+		s.mu.Unlock()
+		if timeout == nil {
+			timeout = time.After(briefly)
+		}
+		if w.pause(f, timeout) {
+			w.paused, timeout = true, nil
+			s.member.Withdraw()
+		}
+	}
+}
+
+// endSend takes what the kernel has taken, and returns how much of it was the program's.
+func (s *stream) endSend(sent int, payload []byte) int {
+	w := &s.wr
+	s.mu.Lock()
+	n := s.path.Writer.Sent(sent, payload)
+	if s.path.Writer.State() == path.OnLink {
+		s.beginWriteRun(s.path.Writer.Run())
+	}
+	w.owes = s.path.Writer.Owes()
+	s.mu.Unlock()
+	if w.counts[transport.TCP].Add(uint64(n)); w.lease != nil {
+		w.setOnSocket(false)
+		s.refreshCredit()
+	}
+	return n
+}
+
+// send writes to the lifeline, and keeps an error that a read would otherwise have got.
+func (s *stream) send(write func() (int64, error)) (int, error) {
 	s.sending.Lock()
 	defer s.sending.Unlock()
-	n, err := s.lifeline.Write(p)
+	n, err := write()
+	if err == nil {
+		return int(n), nil
+	}
 	switch err = unwrapOp(err); {
-	case err == nil:
-		return n, nil
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		if s.wr.has(closed) {
-			err = net.ErrClosed
-		}
-		return n, err
-	case !errors.Is(err, syscall.EPIPE) && !errors.Is(err, net.ErrClosed):
-		s.cause.CompareAndSwap(nil, &err) // this write took the error that a read would have got
+	case s.wr.has(closed) && errors.Is(err, os.ErrDeadlineExceeded):
+		err = net.ErrClosed
+	case errors.Is(err, net.ErrClosed) && !s.wr.has(closed):
+		err = errBrokenPipe // the stream has been reset
+	case errors.Is(err, syscall.ECONNRESET), errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.EHOSTUNREACH):
+		cause := err
+		s.cause.CompareAndSwap(nil, &cause)
 	}
-	s.wr.raise(broken)
-	return n, s.wr.load().writeError()
-}
-
-func (s *stream) closeWrite() error {
-	if s.wr.has(closed) {
-		return net.ErrClosed
-	}
-	s.endStream()
-	return nil
-}
-
-// endStream marks the end of the outgoing stream, wherever that now runs. During
-// a move it leaves this to the mover.
-func (s *stream) endStream() {
-	w := &s.wr
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	f := w.load()
-	switch {
-	case !w.raise(shut):
-	case w.caughtUp:
-		_ = s.lifeline.CloseWrite()
-	case f&(offRing|broken) == 0:
-		raceRelease()
-		s.link.Publish(ringbuf.EndAt(w.ring.Written()))
-	}
+	return int(n), err
 }

@@ -1,38 +1,30 @@
 package fallback
 
 import (
+	"cmp"
 	"context"
-	"net"
+	"errors"
 	"net/netip"
 	"strings"
 	"syscall"
 	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/handshake"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/reason"
-	"github.com/go-rdma/rdma/internal/route"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
 )
 
-// deadlineShare is the part of the caller's remaining time that one step of
-// set-up may take, which leaves most of it to TCP.
-const deadlineShare = 4
-
-// attempt is the part of a dial that goes to one address.
+// attempt is the part of a dial that goes to one address. It has one of hint, remote and why.
 type attempt struct {
 	*dial
 	target netip.AddrPort
-	kind   transport.Kind
-	ends   fabric.Ends
+	wait   time.Duration // what is left of the dial's patience
 
-	offer       *handshake.Offer // while set-up goes on
-	bound       bool             // the socket's port is counted in ports
-	keepOnClose func()           // if bound, restores its linger option
-	why         *reason.Error    // once set-up has failed
-	spoiled     bool             // the server may not take the connection for a plain one
-	missed      destination      // the host that this attempt found silent, if any
+	hint   *peer.Hint
+	remote chan *peer.Member // takes the connection to the goroutine that calls over the network
+	why    *reason.Error
 }
 
 // targetOf returns where the kernel will connect, given what the hook is told.
@@ -42,7 +34,7 @@ func targetOf(network, address string, source netip.Addr) netip.AddrPort {
 	}
 	target, _ := netip.ParseAddrPort(address)
 	ip := target.Addr().Unmap()
-	if ip.IsUnspecified() && source.Is4() {
+	if ip.IsUnspecified() && source.Is4() && !source.IsUnspecified() {
 		ip = source
 	} else if ip.IsUnspecified() {
 		ip = sock.Loopback(network == "tcp4")
@@ -53,118 +45,179 @@ func targetOf(network, address string, source netip.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(ip, target.Port())
 }
 
-// made reports whether the connection with these ends is the attempt's.
-func (a *attempt) made(ends fabric.Ends) bool {
-	if a.bound {
-		return ends.Local == a.ends.Local
-	}
-	return ends.Remote == a.target
-}
+var errRDMAOff = reason.New(reason.Disabled, "the server is on another host, and rdma is switched off")
 
-// step returns the context for one step of set-up, and how long that may take.
-func (a *attempt) step(ctx context.Context) (context.Context, context.CancelFunc, time.Duration) {
-	wait := a.settings.SetupTimeout
-	if deadline, ok := ctx.Deadline(); ok && a.mayFallBack() {
-		wait = min(wait, time.Until(deadline)/deadlineShare)
-	}
-	ctx, cancel := context.WithTimeout(ctx, wait)
-	return ctx, cancel, wait
-}
-
-// start finds a door and announces the connection there. It fails only where
-// package net would have.
-func (a *attempt) start(ctx context.Context, raw syscall.RawConn) error {
-	session, target := a.knock(ctx, raw)
-	source := a.source
-	if session == nil && !source.IsValid() {
-		return nil
-	}
-	if !source.IsValid() {
-		source = netip.AddrPortFrom(target.Source, 0)
-	}
-	source, err := sock.Bind(raw, source)
-	if session == nil {
-		return err
-	}
+// start gives the hint at the best door that will take it.
+func (a *attempt) start(ctx context.Context, raw syscall.RawConn) {
+	route, err := a.route(raw)
 	if err != nil {
-		session.Close()
-		if a.source.IsValid() {
-			return err
-		}
-		a.why = reason.Wrap(reason.Busy, "finding a free port (net.ipv4.ip_local_port_range)", err)
-		return nil
+		a.why = reason.Of(err)
+		return
 	}
+	if a.misses.has(destination{addr: a.target}) && a.mayFallBack() {
+		a.wait = 0
+	}
+	for _, t := range a.Engine.Transports {
+		if !a.settings.Transports.Has(t.Kind()) || t.Kind() == transport.SharedMemory && !route.Local {
+			continue
+		}
+		why := a.try(ctx, t, raw, route)
+		if why == nil {
+			return
+		}
+		// A local server without a Unix door is all but sure to be a plain one,
+		// and asking the RDMA device too would slow down every dial to it.
+		if a.why = cmp.Or(a.why, why); why.Code == reason.PlainPeer && a.mayFallBack() {
+			break
+		}
+	}
+	a.why = cmp.Or(a.why, errRDMAOff)
+}
 
-	a.ports.take()
-	a.keepOnClose = sock.ResetOnClose(raw) // or a dial that is given up would leave the port in TIME_WAIT
-	a.bound, a.ends = true, fabric.Ends{Local: source, Remote: a.target}
-	a.offer = handshake.NewOffer(session, a.ends)
-	a.try(ctx, a.offer.Announce)
+func (a *attempt) route(raw syscall.RawConn) (sock.Target, error) {
+	if sock.Unsupported != nil {
+		return sock.Target{}, sock.Unsupported
+	}
+	if a.base.Control != nil || a.base.ControlContext != nil {
+		if err := sock.CheckDialer(raw); err != nil {
+			return sock.Target{}, err
+		}
+	}
+	if !a.target.IsValid() || a.target.Addr().Zone() != "" {
+		return sock.Target{}, reason.New(reason.NoRoute, "an address with a zone is reached by TCP only")
+	}
+	source := sock.AddrPort(a.base.LocalAddr)
+	if source.Addr().IsUnspecified() {
+		source = netip.AddrPort{}
+	}
+	return sock.RouteFrom(source, a.target)
+}
+
+func (a *attempt) try(ctx context.Context, t link.Transport, raw syscall.RawConn, route sock.Target) *reason.Error {
+	if why := a.Engine.Ledger.Drained(t.Kind()); why != nil {
+		return why
+	}
+	door, err := t.Locate(raw, route, a.settings)
+	if err != nil {
+		return reason.Of(err)
+	}
+	if t.Kind() == transport.RDMA {
+		return a.tryRemote(ctx, t, door)
+	}
+	began := time.Now()
+	ctx, cancel := context.WithTimeout(ctx, min(a.wait, a.settings.SetupTimeout))
+	defer cancel()
+	a.hint, err = a.Engine.Hint(ctx, t, door, a.settings)
+	if a.wait -= time.Since(began); err != nil {
+		a.hint = nil
+		return reason.Of(err)
+	}
 	return nil
 }
 
-func (a *attempt) endpoint() destination { return destination{kind: a.kind, addr: a.target} }
-
-// finish returns the link, or nil with the reason set.
-func (a *attempt) finish(ctx context.Context, tcp *net.TCPConn) (link fabric.Link) {
-	if a.bound {
-		a.keepOnClose()
-	}
-	if a.offer == nil {
-		return nil
-	}
-	a.try(ctx, func(step context.Context) (err error) {
-		if sock.Ends(tcp) != a.ends {
-			return errRedirected
+// tryRemote goes across the network, where there may be no answer, so it goes on in the
+// background when the dial can wait no longer.
+func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Address) *reason.Error {
+	host := destination{addr: netip.AddrPortFrom(door.Remote.Addr(), 0)}
+	if why, due := a.misses.recall(host); why != nil && a.mayFallBack() {
+		if due {
+			go func() {
+				if hint, _ := a.hintAt(t, door, host); hint != nil {
+					hint.Cancel()
+				}
+			}()
 		}
-		link, err = a.offer.Finish(step, tcp)
-		return err
-	})
-	if link != nil {
-		a.misses.forget(a.endpoint())
+		return why
 	}
-	return link
+	hinted, local := make(chan struct{}), a.why
+	a.remote = make(chan *peer.Member, 1)
+	go func() {
+		hint, why := a.hintAt(t, door, host)
+		close(hinted)
+		switch m := <-a.remote; {
+		case hint != nil && m != nil:
+			hint.Call(m)
+		case hint != nil:
+			hint.Cancel()
+		case m != nil:
+			m.StayOnTCP(cmp.Or(local, why))
+		case why.Code == reason.NoAnswer:
+			a.misses.forget(host) // a host that is down says nothing about what it offers when it is up
+		}
+	}()
+	a.await(ctx, hinted)
+	return nil
 }
 
-var errRedirected = reason.New(reason.NotSeen, "the kernel connected to another address than the one dialed")
-
-// costlyWait is how long a step must take to fail for its server to be avoided.
-const costlyWait = 100 * time.Millisecond
-
-// try runs one step of set-up, and withdraws if that fails.
-func (a *attempt) try(ctx context.Context, run func(context.Context) error) {
-	began := time.Now()
-	step, cancel, _ := a.step(ctx)
+// hintAt remembers whether the host has answered.
+func (a *attempt) hintAt(t link.Transport, door link.Address, host destination) (*peer.Hint, *reason.Error) {
+	ctx, cancel := context.WithTimeout(context.Background(), a.settings.SetupTimeout)
 	defer cancel()
-	err := run(step)
+	hint, err := a.Engine.Hint(ctx, t, door, a.settings)
 	if err == nil {
-		return
+		a.misses.forget(host)
+		return hint, nil
 	}
-	offer := a.offer
-	if a.offer, a.why = nil, reason.Of(err); a.why.Code == reason.PathFailed {
-		a.why = &reason.Error{Code: reason.SetupFailed, Cause: a.why.Cause} // nothing has moved
+	why := reason.Of(err)
+	if why.Code == reason.SetupFailed && errors.Is(err, context.DeadlineExceeded) {
+		why = &reason.Error{Code: reason.NoAnswer, Cause: why.Cause}
 	}
-	if ctx.Err() != nil {
-		offer.Close()
-		a.spoiled = true
-		return
+	if why.Code == reason.NoAnswer {
+		a.misses.add(host, why)
+	} else if why.Code == reason.PlainPeer {
+		a.misses.forget(host)
 	}
-	// A server that gives its reason is working, however slowly, and the next
-	// connection to it may be routed otherwise.
-	if !offer.Declined() && !route.IsVerdict(a.why.Code) && time.Since(began) >= min(costlyWait, a.settings.SetupTimeout) {
-		a.misses.add(a.endpoint(), a.why)
-	}
-	step, cancel, _ = a.step(ctx)
-	defer cancel()
-	a.spoiled = !offer.Withdraw(step, a.why.Code)
+	return nil, why
 }
 
-// abandon ends an attempt whose socket has been closed.
-func (a *attempt) abandon() {
-	if a.offer != nil {
-		a.offer.Close()
+// call gives the attempt its connection, or nil if it has made none.
+func (a *attempt) call(m *peer.Member) {
+	switch {
+	case a.remote != nil:
+		a.remote <- m
+	case a.hint != nil && m != nil:
+		a.hint.Call(m)
+	case a.hint != nil:
+		a.hint.Cancel()
+	case m != nil:
+		m.StayOnTCP(a.why)
 	}
-	if a.bound {
-		a.ports.release(false)
+}
+
+// learn hears of the connection's path. Dials do not wait for a server that has let a
+// call run out of time, until it answers one. They still make their calls.
+func (a *attempt) learn(why *reason.Error) {
+	if server := (destination{addr: a.target}); why == nil {
+		a.misses.forget(server)
+	} else if why.Code == reason.NotSeen {
+		a.misses.add(server, why)
+	}
+}
+
+// await waits for done with what is left of the dial's patience.
+func (a *attempt) await(ctx context.Context, done <-chan struct{}) { a.awaitEither(ctx, done, nil) }
+
+// awaitEither is await that other ends too. It reports whether done is closed.
+func (a *attempt) awaitEither(ctx context.Context, done, other <-chan struct{}) bool {
+	if !isClosed(done) && a.wait > 0 {
+		began, timer := time.Now(), time.NewTimer(a.wait)
+		defer timer.Stop()
+		select {
+		case <-done:
+		case <-other:
+		case <-timer.C:
+		case <-ctx.Done():
+		}
+		a.wait -= time.Since(began)
+	}
+	return isClosed(done)
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
 	}
 }

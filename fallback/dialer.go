@@ -1,24 +1,19 @@
-// Package fallback is the dial side: it tries the paths to a server in order,
-// remembers those that cost time and led nowhere, and gives the reason when a
-// connection ends up on TCP.
+// Package fallback is the dial side: it chooses the doors to try, remembers those that
+// cost time and led nowhere, and bounds what a dial waits for them.
 //
 // Programs use package rdmanet, which is built on this one.
 package fallback
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"sync"
 	"syscall"
 	"time"
 
 	"github.com/go-rdma/rdma/conn"
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
@@ -27,25 +22,28 @@ import (
 
 // Dialer holds what dials share. It must not be copied after its first use.
 type Dialer struct {
-	Fabrics []fabric.Fabric // the best first
-	Ledger  *ledger.Ledger
-
+	Engine *peer.Engine
 	misses misses
-	turns  turns
-	ports  ports
 }
+
+const (
+	// briefWait is all that a dial waits for a link, unless it has been told to.
+	briefWait = 25 * time.Millisecond
+	// deadlineShare is the part of the caller's remaining time that set-up may take,
+	// which leaves most of it to TCP.
+	deadlineShare = 4
+)
 
 // dial is one call of Dial.
 //
-// Package net resolves the name, races the addresses and connects, so all of that
-// and its errors are as usual. The door is tried from net.Dialer's control hook,
-// which runs for each address between making the socket and connecting it.
+// Package net resolves the name, races the addresses and connects, so all of that and
+// its errors are as usual. Its control hook is where the address is first known, so the
+// hint is given there. The socket is only looked at.
 type dial struct {
 	*Dialer
-	base             *net.Dialer
-	settings         *settings.Settings
-	network, address string
-	source           netip.AddrPort // base.LocalAddr, which the hook binds
+	base     *net.Dialer
+	settings *settings.Settings
+	network  string
 
 	mu       sync.Mutex
 	attempts []*attempt
@@ -54,47 +52,31 @@ type dial struct {
 
 // Dial connects on "tcp", "tcp4" or "tcp6".
 func (d *Dialer) Dial(ctx context.Context, base *net.Dialer, s *settings.Settings, network, address string) (net.Conn, error) {
-	call := &dial{Dialer: d, base: base, settings: s, network: network, address: address}
-	if why := call.prepare(); why != nil {
-		return call.dialPlain(ctx, address, why)
+	if s.Transports == transport.SetOf(transport.TCP) {
+		c, err := base.DialContext(ctx, network, address)
+		if tcp, ok := c.(*net.TCPConn); ok {
+			d.Engine.Ledger.Bare(tcp, reason.SwitchedOff)
+		}
+		return c, err
 	}
+	call := &dial{Dialer: d, base: base, settings: s, network: network}
 	if deadline := call.deadline(); !deadline.IsZero() {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithDeadline(ctx, deadline)
 		defer cancel()
 	}
-	tcp, err := call.connect(ctx)
-	a := call.settle(tcp, err)
+	hooked := *base
+	hooked.ControlContext = call.control
+	c, err := hooked.DialContext(ctx, network, address)
+	tcp, _ := c.(*net.TCPConn)
+	a := call.settle(tcp)
 	if err != nil {
 		return nil, err
 	}
 	return call.finish(ctx, tcp, a)
 }
 
-// prepare returns a reason if no address can get a faster transport.
-func (d *dial) prepare() *reason.Error {
-	if d.settings.Transports == transport.SetOf(transport.TCP) {
-		return reason.SwitchedOff
-	}
-	if sock.Unsupported != nil || d.base.LocalAddr == nil {
-		return sock.Unsupported
-	}
-	d.source = sock.AddrPort(d.base.LocalAddr)
-	ip := d.source.Addr()
-	if !ip.IsValid() || ip.IsUnspecified() || ip.Zone() != "" || d.network != "tcp" && d.network != networkOf(ip) {
-		return reason.New(reason.SocketOption, "LocalAddr has a zone or names no address")
-	}
-	return nil
-}
-
 func (d *dial) mayFallBack() bool { return d.settings.Transports.Has(transport.TCP) }
-
-func networkOf(ip netip.Addr) string {
-	if ip.Is4() {
-		return "tcp4"
-	}
-	return "tcp6"
-}
 
 func (d *dial) deadline() time.Time {
 	deadline := d.base.Deadline
@@ -106,19 +88,20 @@ func (d *dial) deadline() time.Time {
 	return deadline
 }
 
-func (d *dial) connect(ctx context.Context) (*net.TCPConn, error) {
-	hooked, network := *d.base, d.network
-	hooked.ControlContext = d.control
-	if d.source.IsValid() {
-		// Package net would bind after the hook, too late to learn the port.
-		hooked.LocalAddr, network = nil, networkOf(d.source.Addr())
+// patience returns how long the dial may wait for a link in all.
+func (d *dial) patience(ctx context.Context) time.Duration {
+	wait := briefWait
+	if d.settings.AwaitSetup || !d.mayFallBack() {
+		wait = 4 * d.settings.SetupTimeout // each step has a limit of its own
 	}
-	c, err := hooked.DialContext(ctx, network, d.address)
-	if op, ok := errors.AsType[*net.OpError](err); ok && d.source.IsValid() {
-		op.Net, op.Source = d.network, d.base.LocalAddr
+	return d.share(ctx, wait)
+}
+
+func (d *dial) share(ctx context.Context, wait time.Duration) time.Duration {
+	if deadline, ok := ctx.Deadline(); ok && d.mayFallBack() {
+		return min(wait, time.Until(deadline)/deadlineShare)
 	}
-	tcp, _ := c.(*net.TCPConn)
-	return tcp, err
+	return wait
 }
 
 // control is the hook.
@@ -132,48 +115,31 @@ func (d *dial) control(ctx context.Context, network, address string, raw syscall
 	if err != nil {
 		return err
 	}
-	a := &attempt{dial: d, target: targetOf(network, address, d.source.Addr())}
-	if err := a.start(ctx, raw); err != nil {
-		return err
-	}
+	a := &attempt{dial: d, target: targetOf(network, address, sock.AddrPort(d.base.LocalAddr).Addr()), wait: d.patience(ctx)}
+	a.start(ctx, raw)
 	d.mu.Lock()
-	late := d.over || ctx.Err() != nil
-	if !late {
+	defer d.mu.Unlock()
+	if d.over {
+		a.call(nil)
+	} else {
 		d.attempts = append(d.attempts, a)
-	}
-	d.mu.Unlock()
-	if late {
-		a.abandon()
-		return endedError(ctx, network, address)
 	}
 	return nil
 }
 
-// endedError returns package net's own cause for a dial whose context has ended.
-// It would connect before it looked at the context again.
-func endedError(ctx context.Context, network, address string) error {
-	ctx, cancel := context.WithCancel(ctx)
-	cancel()
-	_, err := new(net.Dialer).DialContext(ctx, network, address)
-	return errors.Unwrap(err)
-}
+var errRedirected = reason.New(reason.NotSeen, "the kernel connected to another address than the one dialed")
 
 // settle returns the attempt that made the connection, and ends the others.
-func (d *dial) settle(tcp *net.TCPConn, err error) (winner *attempt) {
+func (d *dial) settle(tcp *net.TCPConn) (winner *attempt) {
 	d.mu.Lock()
 	d.over = true
 	attempts := d.attempts
 	d.mu.Unlock()
-	for i := len(attempts) - 1; i >= 0; i-- {
-		a := attempts[i]
-		if tcp != nil && winner == nil && a.made(sock.Ends(tcp)) {
+	for _, a := range attempts {
+		if tcp != nil && winner == nil && a.target == sock.Ends(tcp).Remote {
 			winner = a
-			continue
-		}
-		a.abandon()
-		// A host that is down says nothing about what it offers when it is up.
-		if err != nil && !errors.Is(err, syscall.ECONNREFUSED) {
-			d.misses.forget(a.missed)
+		} else {
+			a.call(nil)
 		}
 	}
 	if winner == nil {
@@ -182,42 +148,59 @@ func (d *dial) settle(tcp *net.TCPConn, err error) (winner *attempt) {
 	return winner
 }
 
-// finish turns the TCP connection into the best that the attempt allows.
+// finish makes the call, and waits for its outcome for as long as the dial may.
 func (d *dial) finish(ctx context.Context, tcp *net.TCPConn, a *attempt) (net.Conn, error) {
-	if link := a.finish(ctx, tcp); link != nil {
-		return conn.New(conn.Config{
-			Network: d.network, Lifeline: tcp, Link: link, Settings: d.settings, Ledger: d.Ledger,
-			Released: d.ports.release,
-		}), nil
-	}
-	if !a.spoiled {
-		if a.bound {
-			d.ports.release(true)
+	c, m := d.adopt(tcp, a.learn)
+	a.call(m)
+	a.await(ctx, m.Decided())
+	if confirmed := m.EndDial(); confirmed != nil {
+		// The marker may have gone to a server that takes it for data.
+		a.wait = d.share(ctx, d.settings.SetupTimeout)
+		if !a.awaitEither(ctx, confirmed, m.Decided()) {
+			return d.dialAgain(ctx, c, errUnconfirmed)
 		}
-		return d.plain(tcp, a.why)
 	}
-	sock.Reset(tcp)
-	d.ports.release(false)
-	// If the context has ended, this gives package net's error for that.
-	return d.dialPlain(ctx, tcp.RemoteAddr().String(), a.why)
+	if ctx.Err() != nil {
+		return d.dialAgain(ctx, c, errUnconfirmed) // which gives package net's error for that
+	}
+	return d.accept(c, m)
 }
 
-func (d *dial) dialPlain(ctx context.Context, address string, why *reason.Error) (net.Conn, error) {
-	c, err := d.base.DialContext(ctx, d.network, address)
-	if tcp, ok := c.(*net.TCPConn); ok {
-		return d.plain(tcp, why)
+var errUnconfirmed = reason.New(reason.Untrusted, "the holder of the door did not show that it holds the connection")
+
+// dialAgain resets a connection, and makes a plain one in its place.
+func (d *dial) dialAgain(ctx context.Context, old *conn.Conn, why *reason.Error) (net.Conn, error) {
+	_ = old.SetLinger(0)
+	_ = old.Close()
+	plain, err := d.base.DialContext(ctx, d.network, old.RemoteAddr().String())
+	tcp, ok := plain.(*net.TCPConn)
+	if !ok {
+		return nil, err
 	}
-	return c, err
+	c, m := d.adopt(tcp, nil)
+	m.StayOnTCP(why)
+	return d.accept(c, m)
 }
 
-func (d *dial) plain(tcp *net.TCPConn, why *reason.Error) (net.Conn, error) {
-	if !d.mayFallBack() {
-		_ = tcp.Close()
+func (d *dial) adopt(tcp *net.TCPConn, observer func(*reason.Error)) (c *conn.Conn, m *peer.Member) {
+	c = conn.New(d.network, tcp, d.settings, func(s peer.Stream) *peer.Member {
+		m = d.Engine.Dialed(s, tcp, d.settings, observer)
+		return m
+	})
+	return c, m
+}
+
+// accept fails a connection on TCP if that is not allowed.
+func (d *dial) accept(c *conn.Conn, m *peer.Member) (net.Conn, error) {
+	if d.mayFallBack() {
+		return c, nil
+	}
+	if why := m.Status().Why; why != nil {
+		_ = c.Close()
 		return nil, &net.OpError{
-			Op: "dial", Net: d.network, Source: d.base.LocalAddr, Addr: tcp.RemoteAddr(),
+			Op: "dial", Net: d.network, Source: d.base.LocalAddr, Addr: c.RemoteAddr(),
 			Err: fmt.Errorf("tcp is not among the allowed transports: %w", why),
 		}
 	}
-	d.Ledger.Plain(tcp, cmp.Or(why, reason.SwitchedOff))
-	return tcp, nil
+	return c, nil
 }

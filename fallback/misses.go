@@ -6,33 +6,21 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/internal/reason"
-	"github.com/go-rdma/rdma/internal/transport"
 )
 
-// destination is a server or, with port zero, a whole host.
-type destination struct {
-	kind transport.Kind
-	addr netip.AddrPort
-}
+// destination is a server or, with port zero, a whole host on RDMA.
+type destination struct{ addr netip.AddrPort }
 
-func hostOf(kind transport.Kind, ip netip.Addr) destination {
-	return destination{kind: kind, addr: netip.AddrPortFrom(ip, 0)}
-}
-
-// backoff returns the pause that follows the given one. A silent host is asked
-// again in the background, so that can be often. A server can be tried only with
-// a real connection, whose dial pays for it.
-func (d destination) backoff(last time.Duration) time.Duration {
-	if d.addr.Port() == 0 {
-		return min(max(2*last, time.Second), 30*time.Second)
-	}
-	return min(max(4*last, 5*time.Second), 10*time.Minute)
-}
+// The pause before a silent host is asked again doubles between these bounds.
+const (
+	minPause = time.Second
+	maxPause = 30 * time.Second
+)
 
 const maxMisses = 4096
 
-// misses are the destinations where set-up was slow to fail. One
-// that refuses at once costs little to ask again, and is not kept.
+// misses is the negative cache: destinations that did not answer in time. One that
+// refuses at once costs little to ask again, and is not kept.
 type misses struct {
 	mu    sync.Mutex
 	known map[destination]*miss
@@ -44,12 +32,11 @@ type miss struct {
 	next  time.Time
 }
 
-// add records a miss, and reports whether it is new.
-func (m *misses) add(d destination, why *reason.Error) bool {
+func (m *misses) add(d destination, why *reason.Error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.known[d] != nil {
-		return false
+		return
 	}
 	if m.known == nil {
 		m.known = map[destination]*miss{}
@@ -60,9 +47,13 @@ func (m *misses) add(d destination, why *reason.Error) bool {
 		}
 		delete(m.known, other)
 	}
-	pause := d.backoff(0)
-	m.known[d] = &miss{why: why, pause: pause, next: time.Now().Add(pause)}
-	return true
+	m.known[d] = &miss{why: why, pause: minPause, next: time.Now().Add(minPause)}
+}
+
+func (m *misses) has(d destination) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.known[d] != nil
 }
 
 // recall returns the reason for a miss. When another try is due, it tells one caller.
@@ -74,18 +65,10 @@ func (m *misses) recall(d destination) (why *reason.Error, due bool) {
 		return nil, false
 	}
 	if due = time.Until(known.next) <= 0; due {
-		known.pause = d.backoff(known.pause)
+		known.pause = min(2*known.pause, maxPause)
 		known.next = time.Now().Add(known.pause)
 	}
 	return known.why, due
-}
-
-// skip returns the reason for a miss, unless the caller is to try again.
-func (m *misses) skip(d destination) *reason.Error {
-	if why, due := m.recall(d); !due {
-		return why
-	}
-	return nil
 }
 
 func (m *misses) forget(d destination) {

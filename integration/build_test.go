@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 )
 
 const selfdial = "integration/testdata/selfdial"

@@ -6,7 +6,6 @@ import (
 	"net"
 	"os"
 	"runtime"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -14,7 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 )
 
 func closeDoesNotWaitForTheReader(t *testing.T, n testnet.Network) {
@@ -45,7 +45,7 @@ func closeMayRaceWithAnyCall(t *testing.T, n testnet.Network) {
 	data := floodBytes()[:100*kib]
 	for round := range 12 {
 		client, server := n.Connect(t, l)
-		var calls sync.WaitGroup
+		var calls tasks.Group
 		repeat := func(call func() error) {
 			calls.Go(func() {
 				for call() == nil {

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 )
 
 func interruptedWriteCountsExactly(t *testing.T, n testnet.Network) {

@@ -4,5 +4,5 @@
 //
 // Tests named TestRDMA need an RDMA device, and run on Soft-RoCE with
 //
-//	go run ./internal/lab/rxe ./integration
+//	go run ./internal/testkit/lab/rxe ./integration
 package integration

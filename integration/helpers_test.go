@@ -17,7 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -188,7 +189,7 @@ func checkTransport(n testnet.Network, c net.Conn) error {
 // serveEach handles each connection in a goroutine and then closes it. It
 // returns Accept's first error, once every handler has returned.
 func serveEach(l net.Listener, handle func(net.Conn)) error {
-	var handlers sync.WaitGroup
+	var handlers tasks.Group
 	defer handlers.Wait()
 	for {
 		c, err := l.Accept()

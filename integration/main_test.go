@@ -3,7 +3,7 @@ package integration
 import (
 	"testing"
 
-	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 )
 
 func TestMain(m *testing.M) {

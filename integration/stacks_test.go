@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 )
 
 var stacks = []scenario{bulkFlowsBothWaysAtOnce, interopCasesPassOverGRPC, everyHTTPVersionWorks, yamuxCarriesAHundredStreams}

@@ -11,11 +11,11 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/go-rdma/rdma/internal/fabric/sim"
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/settings"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -80,7 +80,7 @@ func TestTinyRingsNeverStall(t *testing.T) {
 				leak.Check(t)
 				network, s := sim.Start(t, sim.Seeded(uint64(ring)+seed)), testnet.SimSettings()
 				s.RingSize, s.Spin, s.StallTimeout = settings.Size(ring), 0, noWatchdog
-				n := testnet.Between(testnet.SimFabric(network.NewDevice()), testnet.SimFabric(network.NewDevice()), s)
+				n := testnet.Between(testnet.SimTransport(network.NewDevice()), testnet.SimTransport(network.NewDevice()), s)
 				client, server := n.Pair(t)
 				require.Equal(t, ring, rdmanet.Inspect(client).RingSize)
 				var sides errgroup.Group

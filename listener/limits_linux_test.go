@@ -11,13 +11,13 @@ import (
 
 	"github.com/go-rdma/rdma/fallback"
 	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/shm"
-	"github.com/go-rdma/rdma/internal/fabric/sim"
-	"github.com/go-rdma/rdma/internal/leak"
 	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/link/shm"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/listener"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -47,9 +47,9 @@ func onBothFabrics(t *testing.T, test func(*testing.T, *rig)) {
 	t.Run("sim", func(t *testing.T) {
 		leak.Check(t)
 		network := sim.Start(t, sim.Seeded(7))
-		server := testnet.SimFabric(network.NewDevice())
+		server := testnet.SimTransport(network.NewDevice())
 		pinned := func() settings.Size { used, _ := server.Budget.Usage(); return used }
-		test(t, newRig(t, testnet.SimFabric(network.NewDevice()), server, pinned))
+		test(t, newRig(t, testnet.SimTransport(network.NewDevice()), server, pinned))
 	})
 }
 

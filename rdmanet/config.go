@@ -33,10 +33,11 @@ type Config struct {
 	// the transport chooses. RDMANET_RING_SIZE.
 	RingSize int
 
-	// SetupTimeout is how long a dial waits for one step of setting up a faster
-	// transport before it settles for TCP, by default one second. A step also
-	// takes at most a quarter of the time left to the dial's deadline. A
-	// listener waits ten times as long. RDMANET_SETUP_TIMEOUT.
+	// SetupTimeout is how long one step of setting up a faster transport may take
+	// before the connection counts as one on TCP, by default one second. Unless it is
+	// set, or TCP is not allowed, a dial waits only 25 ms of that, and set-up goes on
+	// while the connection is in use. Nor does a dial wait for more than a quarter of
+	// the time left to its deadline. RDMANET_SETUP_TIMEOUT.
 	SetupTimeout time.Duration
 
 	// Spin is how long a blocked Read or Write polls before it sleeps, by default
@@ -103,6 +104,7 @@ func (c *Config) apply(s *settings.Settings) (err error) {
 	if min(c.SetupTimeout, c.StallTimeout, c.AckTimeout) < 0 {
 		return errors.New("a timeout in Config is negative: want a time above zero, or zero for the default")
 	}
+	s.AwaitSetup = s.AwaitSetup || c.SetupTimeout != 0
 	s.SetupTimeout = min(cmp.Or(c.SetupTimeout, s.SetupTimeout), forever)
 	s.StallTimeout = cmp.Or(c.StallTimeout, s.StallTimeout)
 	s.AckTimeout = cmp.Or(c.AckTimeout, s.AckTimeout)

@@ -11,11 +11,13 @@ type EventKind string
 
 // The kinds of event.
 const (
-	// A connection has been dialed, or is ready for Accept, on any transport.
+	// A connection has been dialed or accepted, and its path is known.
 	EventOpened = EventKind(ledger.Opened)
 	// A connection has moved to TCP.
 	EventMoved = EventKind(ledger.Moved)
-	// A connection that began on shared memory or RDMA has been closed.
+	// A connection has gone from TCP to shared memory or RDMA.
+	EventReturned = EventKind(ledger.Returned)
+	// A connection has been closed. A bare *net.TCPConn is not seen to.
 	EventClosed = EventKind(ledger.Closed)
 	// A listener cannot offer a transport, or can no longer.
 	EventDoorShut = EventKind(ledger.DoorShut)
@@ -37,8 +39,8 @@ type Event struct {
 // Observe has f called for every event in the process, until stop is called. A
 // call that has begun may end after that.
 //
-// f runs on the goroutine that caused the event, and on several at once. It may
-// call [Inspect] and [Stats]. It must not block, or use the connection or
+// f runs on the goroutine that caused the event, and on several at once. The events
+// of one connection come in order. It may call [Inspect] and [Stats]. It must not block, or use the connection or
 // listener that the event is about.
 func Observe(f func(Event)) (stop func()) {
 	return ledger.Process.Observe(func(e ledger.Event) {

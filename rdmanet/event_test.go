@@ -14,13 +14,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/shm"
-	"github.com/go-rdma/rdma/internal/leak"
+	"github.com/go-rdma/rdma/internal/link/shm"
 	"github.com/go-rdma/rdma/internal/process"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -80,7 +79,7 @@ func TestShutDoorIsReportedAndOpenedLater(t *testing.T) {
 	defer rdmanet.Observe(func(e rdmanet.Event) { fmt.Fprintln(&events, e.Kind, e.Local, e.Info.Transport, e.Info.Code) })()
 	plain, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
-	taken, err := shm.Fabric{}.Open(fabric.Binding{Addr: sock.AddrPort(plain.Addr())}, nil)
+	taken, err := shm.Transport{}.Listen(sock.Binding{Addr: sock.AddrPort(plain.Addr())}, nil)
 	require.NoError(t, err)
 	l := (&rdmanet.ListenConfig{Config: testnet.Config(rdmanet.SharedMemory)}).Wrap(plain)
 	defer l.Close()

@@ -10,7 +10,7 @@ import (
 
 // Info describes a connection at one moment.
 type Info struct {
-	// Transport is what carries the bytes now.
+	// Transport is what carries the bytes, or has been agreed on for the next ones.
 	Transport Transport
 	// Reason says why nothing faster is in use, and what to do about it. It is
 	// nil on RDMA and shared memory.
@@ -23,10 +23,12 @@ type Info struct {
 	// RingSize is the buffer for each direction in bytes, or zero on TCP.
 	RingSize int
 
-	// Moved says that the connection began on a faster transport.
+	// Moved says that the connection is on TCP, and has been on a faster transport.
 	Moved bool
-	// Stall is how long the stream stood still before and during its move.
+	// Stall is how long the stream stood still before that move.
 	Stall time.Duration
+	// Returns counts the times that it has gone from TCP to a faster transport.
+	Returns int
 }
 
 var errUnmanaged = reason.New(reason.Unmanaged, "rdmanet did not make this connection")
@@ -34,6 +36,10 @@ var errUnmanaged = reason.New(reason.Unmanaged, "rdmanet did not make this conne
 // Inspect describes a connection. It sees through any wrapper that passes on the
 // connection's addresses, such as TLS. One that rdmanet did not make is reported
 // as TCP, with [ReasonUnmanaged].
+//
+// While the two ends have yet to agree on the path, or it is unclear whether a path has
+// failed or the peer has exited, Inspect waits: as a rule microseconds, and at most
+// for a few steps of [Config.SetupTimeout].
 func Inspect(c net.Conn) Info {
 	if c == nil {
 		return InspectAddrs(nil, nil)
@@ -57,7 +63,7 @@ func lookUp(local, remote net.Addr, exact bool) Info {
 func infoOf(s ledger.Status) Info {
 	info := Info{
 		Transport: Transport(s.Transport), Device: s.Device, RingSize: int(s.RingSize),
-		Moved: s.Moved, Stall: s.Stall,
+		Moved: s.Moved, Stall: s.Stall, Returns: s.Returns,
 	}
 	if s.Why != nil {
 		info.Reason, info.Code = s.Why, ReasonCode(s.Why.Code)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"net"
 
-	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/process"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/listener"
@@ -63,7 +62,7 @@ func (lc *ListenConfig) Wrap(l net.Listener) net.Listener {
 }
 
 func accelerate(tcp *net.TCPListener, s *settings.Settings) net.Listener {
-	return listener.New(tcp, listener.Config{Fabrics: process.Dialer.Fabrics, Settings: s, Ledger: ledger.Process})
+	return listener.New(tcp, process.Engine, s)
 }
 
 type misconfigured struct {

@@ -28,13 +28,13 @@ type Statistics struct {
 	ShutDoors []ShutDoor
 }
 
-// TransportStatistics are the totals of one transport. A connection that began on
-// TCP is package net's own, so it counts in Opened alone. The other figures for
-// TCP are of connections that moved there.
+// TransportStatistics are the totals of one transport. A bare *net.TCPConn, as when only
+// TCP is allowed, is package net's own, so it counts in Opened alone.
 type TransportStatistics struct {
 	Opened                  uint64 // connections that began on the transport
+	Returns                 uint64 // times that a connection has come to it from TCP
 	Open                    int    // connections that are on it now
-	BytesRead, BytesWritten uint64
+	BytesRead, BytesWritten uint64 // that have taken this way
 }
 
 // ShutDoor is a transport that one listener cannot offer.
@@ -57,7 +57,9 @@ func Stats() Statistics {
 		PinnedBytes: int64(used), PinnedLimit: int64(limit),
 	}
 	for kind, t := range totals.Transports {
-		s.Transports[Transport(kind)] = TransportStatistics{Opened: t.Opened, Open: t.Open, BytesRead: t.Read, BytesWritten: t.Written}
+		s.Transports[Transport(kind)] = TransportStatistics{
+			Opened: t.Opened, Returns: t.Returns, Open: t.Open, BytesRead: t.Read, BytesWritten: t.Written,
+		}
 	}
 	for door, why := range totals.ShutDoors {
 		s.ShutDoors = append(s.ShutDoors, ShutDoor{
@@ -90,8 +92,8 @@ func Drain(t Transport) int {
 	return ledger.Process.Drain(transport.Kind(t))
 }
 
-// Resume lets new connections use a drained transport again. Those that have moved
-// stay on TCP.
+// Resume lets connections use a drained transport again. Those that have left it come
+// back by themselves, within a few seconds.
 func Resume(t Transport) {
 	if t.valid() {
 		ledger.Process.Resume(transport.Kind(t))

@@ -19,12 +19,13 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 
 var (
 	opened       = describe("connections_opened_total", "Connections, by the transport that they began on.", "transport")
-	open         = describe("connections", "Open connections that began on shm or rdma, by the transport that they are on.", "transport")
-	read         = describe("read_bytes_total", "Bytes read from connections that began on shm or rdma.", "transport")
-	written      = describe("written_bytes_total", "Bytes written to connections that began on shm or rdma.", "transport")
+	open         = describe("connections", "Open connections, by the transport that they are on.", "transport")
+	read         = describe("read_bytes_total", "Bytes read, by the way that they took.", "transport")
+	written      = describe("written_bytes_total", "Bytes written, by the way that they took.", "transport")
 	fallbacks    = describe("fallbacks_total", "Connections that began on TCP.", "reason")
 	moves        = describe("moves_total", "Connections that moved to TCP.", "reason")
-	stall        = describe("move_stall_seconds_total", "Time that streams stood still before and during their moves.")
+	returns      = describe("returns_total", "Times that a connection has gone from TCP to the transport.", "transport")
+	stall        = describe("move_stall_seconds_total", "Time that streams stood still before their moves.")
 	longestStall = describe("move_stall_max_seconds", "The longest time that one stream stood still for its move.")
 	pinned       = describe("pinned_bytes", "Memory that RDMA rings and queues hold.")
 	pinnedLimit  = describe("pinned_limit_bytes", "The budget of pinned memory.")
@@ -37,7 +38,7 @@ func NewCollector() prometheus.Collector { return collector{} }
 type collector struct{}
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
-	for _, d := range []*prometheus.Desc{opened, open, read, written, fallbacks, moves, stall, longestStall, pinned, pinnedLimit, shutDoors} {
+	for _, d := range []*prometheus.Desc{opened, open, read, written, fallbacks, moves, returns, stall, longestStall, pinned, pinnedLimit, shutDoors} {
 		out <- d
 	}
 }
@@ -52,6 +53,7 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 	s := rdmanet.Stats()
 	for transport, t := range s.Transports {
 		counter(opened, float64(t.Opened), transport.String())
+		counter(returns, float64(t.Returns), transport.String())
 		gauge(open, float64(t.Open), transport.String())
 		counter(read, float64(t.BytesRead), transport.String())
 		counter(written, float64(t.BytesWritten), transport.String())
@@ -59,9 +61,7 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 	// Counters start at zero, or rate() would miss their first event.
 	for _, code := range reason.Codes() {
 		counter(fallbacks, float64(s.Fallbacks[rdmanet.ReasonCode(code)]), string(code))
-	}
-	for _, code := range []rdmanet.ReasonCode{rdmanet.ReasonPathFailed, rdmanet.ReasonDrained} {
-		counter(moves, float64(s.Moves[code]), string(code))
+		counter(moves, float64(s.Moves[rdmanet.ReasonCode(code)]), string(code))
 	}
 	counter(stall, s.TotalStall.Seconds())
 	gauge(longestStall, s.LongestStall.Seconds())

@@ -12,11 +12,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/shm"
-	"github.com/go-rdma/rdma/internal/leak"
+	"github.com/go-rdma/rdma/internal/link/shm"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmaprom"
 )
@@ -67,7 +66,7 @@ func TestMetricsFollowTheConnections(t *testing.T) {
 
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
-	taken, err := shm.Fabric{}.Open(fabric.Binding{Addr: sock.AddrPort(l.Addr())}, nil)
+	taken, err := shm.Transport{}.Listen(sock.Binding{Addr: sock.AddrPort(l.Addr())}, nil)
 	require.NoError(t, err)
 	defer taken.Close()
 	defer rdmanet.Wrap(l).Close()

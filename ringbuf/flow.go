@@ -9,9 +9,8 @@ const (
 	MaxReceives = creditMask
 )
 
-// burstLength is how many messages go out unanswered before small ones merge.
-// Requests and replies never get that far, so they are never held back.
-const burstLength = 8
+// MaxSends is the most requests that a Flow keeps in flight.
+const MaxSends = 64
 
 // Limits are the sizes of a Flow's ring and queues.
 type Limits struct {
@@ -32,17 +31,21 @@ type Request struct {
 	Signal    bool // ask for a completion, and report it with Completed
 	Notify    bool // carry Immediate, which uses up one of the peer's receives
 	Immediate Immediate
+	// Tail, if not zero, is written to the peer's tail word instead.
+	Tail Pos
 }
 
-// Flow decides what a queue pair sends for both directions of a stream.
+// Flow decides what a queue pair sends for both directions of a link. Its positions
+// run on for the link's life, whichever streams use it.
 //
 // Three things run out, and each is counted on its own:
 //
 //   - Ring bytes. The Writer keeps within them; Flow carries the credit.
-//   - The peer's receives. One is kept for the end marker. Of the others, the
-//     last goes only to a message that returns a worthwhile number of receives,
-//     so two ends that are both short can still resupply each other, and credit
-//     messages cannot provoke each other for ever.
+//   - The peer's receives. The last goes only to a message that returns a worthwhile
+//     number of receives, so two ends that are both short can still resupply each
+//     other, and credit messages cannot provoke each other for ever. Without a receive,
+//     bytes are written all the same, and then their end to the peer's tail word. So
+//     a write needs nothing of the peer but its device.
 //   - The send queue, which only local completions free. A peer's credit proves
 //     nothing about it, since credit can overtake the completion.
 //
@@ -50,18 +53,20 @@ type Request struct {
 type Flow struct {
 	limits Limits
 
-	// The outgoing stream.
-	published Mark
-	sent      Mark // handed to the send queue
+	// The outgoing ring: confirmed ≤ told ≤ sent ≤ published, and announced ≤ told.
+	published Pos
+	sent      Pos // handed to the send queue
+	announced Pos // by immediates
+	told      Pos // by immediates or the tail word
+	confirmed Pos // told by a request that has completed
 	credited  Pos
-	slots     int  // the peer's receives that are ours to use, less the end marker's
-	burst     int  // data messages since data last came in
-	unmarked  bool // bytes have gone out that only the end marker will announce
+	slots     int // the peer's receives that are ours to use
 
-	// The incoming stream.
-	arrived  Mark
-	released Pos
-	returned Pos // as much of released as the peer has been told
+	// The incoming ring.
+	heard    Pos // from immediates
+	arrived  Pos // from those or the tail word
+	read     Pos
+	returned Pos // as much of read as the peer has been told
 	used     int // receives consumed and not posted again
 	owed     int // receives posted again that the peer has not been told of
 
@@ -69,18 +74,19 @@ type Flow struct {
 	posted    Seq
 	signalled Seq
 	completed Seq
-	dataAhead int // requests that must complete before all data is confirmed
-	confirm   bool
+	toldBy    [MaxSends]Pos // of each request in flight
+	probe     bool
 }
 
-// NewFlow returns the flow of a stream on which nothing has been sent. The
-// error is about the peer's limits.
+// NewFlow returns the flow of a link on which nothing has been sent. The error is
+// about the peer's limits.
 func NewFlow(l Limits) (*Flow, error) {
 	if l.PeerReceives < MinReceives || l.PeerReceives > MaxReceives {
 		return nil, fmt.Errorf("%w: it has %d receives, outside %d to %d",
 			ErrProtocol, l.PeerReceives, MinReceives, MaxReceives)
 	}
-	return &Flow{limits: l, slots: l.PeerReceives - 1}, nil
+	l.Sends = min(l.Sends, MaxSends)
+	return &Flow{limits: l, slots: l.PeerReceives}, nil
 }
 
 // CedeSends gives n places in the send queue to another user of it, and reports
@@ -93,70 +99,59 @@ func (f *Flow) CedeSends(n int) bool {
 	return true
 }
 
-// Publish records that the mirror is filled up to m.
-func (f *Flow) Publish(m Mark) { f.published = m }
+// Publish records that the mirror is filled up to pos.
+func (f *Flow) Publish(pos Pos) { f.published = pos }
 
-// Release records that the ring has been read up to pos.
-func (f *Flow) Release(pos Pos) { f.released = pos }
+// ReturnCredit records that the ring has been read, or will never be, up to pos.
+func (f *Flow) ReturnCredit(pos Pos) { f.read = pos }
 
-// Confirm asks for a completion that covers everything posted so far.
-func (f *Flow) Confirm() { f.confirm = f.signalled != f.posted }
+// Probe asks for a completion, which shows that the path works and covers everything
+// posted so far.
+func (f *Flow) Probe() { f.probe = f.signalled == f.completed || f.signalled != f.posted }
 
 // Arrived returns how far the peer has filled the ring.
-func (f *Flow) Arrived() Mark { return f.arrived }
+func (f *Flow) Arrived() Pos { return f.arrived }
 
 // Credited returns how far the peer is known to have read.
 func (f *Flow) Credited() Pos { return f.credited }
 
+// Confirmed returns how far the peer's device has the bytes and their position.
+func (f *Flow) Confirmed() Pos { return f.confirmed }
+
 // InFlight returns the number of requests that are not known to have arrived.
 func (f *Flow) InFlight() int { return int(f.posted - f.completed) }
 
-// Delivered reports whether every published byte is known to be in the peer's
-// ring and announced to it, and whether the end marker has arrived too.
-func (f *Flow) Delivered() (data, end bool) {
-	data = f.sent.Pos() == f.published.Pos() && f.dataAhead == 0 && !f.unmarked
-	return data, data && f.sent.Ended() && f.InFlight() == 0
-}
-
 // Backlogged reports whether something waits for a completion to be sent.
 func (f *Flow) Backlogged() bool {
-	return f.sent != f.published || f.bytesDue() || f.receivesDue()
+	return f.told != f.published || f.announcementDue() || f.bytesDue() || f.receivesDue() || f.probe
 }
 
 // Completed records the completion of the signalled request seq.
-func (f *Flow) Completed(seq Seq) {
-	f.dataAhead = max(0, f.dataAhead-int(seq-f.completed))
-	f.completed = seq
-}
+func (f *Flow) Completed(seq Seq) { f.completed, f.confirmed = seq, f.toldBy[seq%MaxSends] }
 
 // Received records a write-with-immediate from the peer.
 func (f *Flow) Received(imm Immediate) error {
-	arrived := f.arrived + At(Pos(imm.length()))
-	if imm.isEnd() {
-		arrived = EndAt(imm.final(f.arrived.Pos()))
-	}
-	if f.arrived.Ended() && (imm.isEnd() || arrived != f.arrived) {
-		return fmt.Errorf("%w: it wrote after the end of its stream", ErrProtocol)
-	}
-	if limit := f.returned + Pos(f.limits.Ring); arrived.Pos() > limit {
-		return fmt.Errorf("%w: it wrote to %d with credit up to %d", ErrProtocol, arrived.Pos(), limit)
-	}
-	if imm.isEnd() {
-		f.arrived = arrived // its receive was kept apart, and is not needed again
-		return nil
-	}
-
-	if f.used++; f.used+f.owed >= f.limits.Receives {
+	if f.used++; f.used+f.owed > f.limits.Receives {
 		return fmt.Errorf("%w: it sent more messages than it had receives for", ErrProtocol)
 	}
 	credited, slots := f.credited+Pos(imm.units())*f.unit(), f.slots+imm.receives()
-	if credited > f.sent.Pos() || slots >= f.limits.PeerReceives {
+	if imm&reservedBit != 0 || credited > f.sent || slots > f.limits.PeerReceives {
 		return fmt.Errorf("%w: it returned more credit than was spent", ErrProtocol)
 	}
-	if arrived != f.arrived {
-		f.burst = 0
+	heard := f.heard + Pos(imm.length())
+	if err := f.Tail(heard); err != nil {
+		return err
 	}
-	f.arrived, f.credited, f.slots = arrived, credited, slots
+	f.heard, f.credited, f.slots = heard, credited, slots
+	return nil
+}
+
+// Tail records what the peer has written to the tail word.
+func (f *Flow) Tail(pos Pos) error {
+	if limit := f.returned + Pos(f.limits.Ring); pos > limit {
+		return fmt.Errorf("%w: it wrote to %d with credit up to %d", ErrProtocol, pos, limit)
+	}
+	f.arrived = max(f.arrived, pos)
 	return nil
 }
 
@@ -176,53 +171,50 @@ func (f *Flow) Next() (Request, bool) {
 		return Request{}, false
 	}
 	var r Request
-	unsent := f.published.Pos() - f.sent.Pos()
-	merging := f.burst >= burstLength && unsent < f.mergeSize() && !f.published.Ended()
+	told := f.told
 	switch {
-	case unsent > 0 && f.slots > 1 && (!merging || f.signalled == f.completed):
-		r = f.notify(f.takeData())
-		r.Signal = merging // what is written meanwhile waits for this completion
-		f.burst = min(f.burst+1, burstLength)
-	case unsent > 0 && f.published.Ended():
-		// The end marker will announce these bytes, so that finishing a stream
-		// takes nothing of the peer but its device.
-		r.Span, f.unmarked = f.takeData(), true
-	case unsent == 0 && f.sent != f.published:
-		r = Request{Notify: true, Immediate: endImmediate(f.sent.Pos()), Signal: true}
-		f.sent = f.published
+	case f.announcementDue():
+		r = f.notify(Span{}, int(min(f.sent-f.announced, maxMessage)))
+	case f.slots > 1 && f.sent < f.published:
+		span := f.takeData()
+		r = f.notify(span, span.Length)
+	case f.sent < f.published:
+		r.Span = f.takeData()
+	case f.told < f.sent:
+		r.Tail, f.told = f.sent, f.sent
 	case f.slots > 1 && f.bytesDue(), f.slots > 0 && f.receivesDue():
-		r = f.notify(Span{})
-	case f.confirm:
+		r = f.notify(Span{}, 0)
+	case f.probe:
 		r.Signal = true
 	default:
 		return Request{}, false
 	}
 
 	f.posted++
-	r.Seq = f.posted
-	if r.Signal || int(f.posted-f.signalled) >= max(1, f.limits.Sends/2) {
-		r.Signal, f.signalled, f.confirm = true, f.posted, false
+	r.Seq, f.toldBy[f.posted%MaxSends] = f.posted, f.told
+	last := f.told > told && f.told == f.published // a Write waits for this one
+	if r.Signal || last || int(f.posted-f.signalled) >= max(1, f.limits.Sends/2) {
+		r.Signal, f.signalled, f.probe = true, f.posted, false
 	}
-	if r.Span.Length > 0 || f.unmarked {
-		f.dataAhead = f.InFlight()
-	}
-	f.unmarked = f.unmarked && !f.sent.Ended()
 	return r, true
 }
 
 // takeData returns the next run of unsent bytes and counts it as sent.
 func (f *Flow) takeData() Span {
-	span := f.limits.Ring.Span(f.sent.Pos(), f.published.Pos())
+	span := f.limits.Ring.Span(f.sent, f.published)
 	span.Length = min(span.Length, maxMessage)
-	f.sent += At(Pos(span.Length))
+	f.sent += Pos(span.Length)
 	return span
 }
 
-// notify returns a request that announces span and returns all credit there is.
-func (f *Flow) notify(span Span) Request {
-	units := (f.released - f.returned) / f.unit()
-	imm := dataImmediate(span.Length, int(units), f.owed)
+// notify returns a request that carries span, announces length bytes and returns all
+// credit there is.
+func (f *Flow) notify(span Span, length int) Request {
+	units := f.free() / f.unit()
+	imm := newImmediate(length, int(units), f.owed)
 	f.returned += units * f.unit()
+	f.announced += Pos(length)
+	f.told = max(f.told, f.announced)
 	f.owed = 0
 	f.slots--
 	return Request{Span: span, Notify: true, Immediate: imm}
@@ -230,16 +222,19 @@ func (f *Flow) notify(span Span) Request {
 
 func (f *Flow) unit() Pos { return Pos(f.limits.Ring / unitsPerRing) }
 
-// mergeSize is the amount of unsent data that is worth a message of its own.
-func (f *Flow) mergeSize() Pos { return min(16<<10, Pos(f.limits.Ring/4)) }
+// free returns the credit that the peer has not been told of.
+func (f *Flow) free() Pos { return max(min(f.read, f.arrived), f.returned) - f.returned }
+
+// announcementDue reports whether bytes that went without an immediate can have one
+// now. The tail word wakes nobody, so a reader that sleeps depends on it.
+func (f *Flow) announcementDue() bool { return f.slots > 1 && f.announced < f.sent }
 
 // bytesDue reports whether ring credit is worth a message of its own: a quarter
 // of the ring is, and any at all when the peer has used up what it had. The
 // receiver can tell that for itself, so a blocked writer need not ask.
 func (f *Flow) bytesDue() bool {
-	free := f.released - f.returned
-	blocked := f.arrived.Pos()-f.returned == Pos(f.limits.Ring)
-	return !f.arrived.Ended() && (free >= Pos(f.limits.Ring/4) || blocked && free >= f.unit())
+	blocked := f.arrived-f.returned == Pos(f.limits.Ring)
+	return f.free() >= Pos(f.limits.Ring/4) || blocked && f.free() >= f.unit()
 }
 
 // receivesDue reports whether enough receives are owed for a message of their own.

@@ -4,109 +4,93 @@ import (
 	"flag"
 	"fmt"
 	"math"
-	"os"
+	"math/rand/v2"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"pgregory.net/rapid"
 )
 
-// TestMain raises rapid's default, since the rarer schedules need more tries.
-// The flags -rapid.checks and -rapid.seed still choose others.
-func TestMain(m *testing.M) {
-	if err := flag.Set("rapid.checks", "800"); err != nil {
-		panic(err)
-	}
-	os.Exit(m.Run())
+var schedules = flag.Int("schedules", 200, "how many seeded schedules each test runs")
+
+// seeded names the seed in a failure.
+type seeded struct {
+	*testing.T
+	seed uint64
 }
 
-func drawEnds(t *rapid.T) (a, b *end) {
-	ring := MinSize << rapid.IntRange(0, 4).Draw(t, "ring doublings")
-	draw := func(name string) Limits {
-		return Limits{
-			Ring:     ring,
-			Sends:    rapid.OneOf(rapid.IntRange(1, 5), rapid.IntRange(1, 64)).Draw(t, name+" sends"),
-			Receives: rapid.OneOf(rapid.IntRange(MinReceives, 9), rapid.IntRange(MinReceives, MaxReceives)).Draw(t, name+" receives"),
+func (s seeded) Errorf(format string, args ...any) {
+	s.T.Errorf("seed %d: %s", s.seed, fmt.Sprintf(format, args...))
+}
+
+// check runs a test on ends with many limits, half of them tiny, which have wandered.
+func check(t *testing.T, test func(t require.TestingT, r *rand.Rand, a, b *end)) {
+	t.Parallel()
+	withTail := 0
+	for seed := range uint64(*schedules) {
+		r := rand.New(rand.NewPCG(seed, 0))
+		ring := MinSize << r.IntN(5)
+		draw := func() Limits {
+			return Limits{
+				Ring:     ring,
+				Sends:    1 + r.IntN([]int{5, MaxSends}[r.IntN(2)]),
+				Receives: MinReceives + r.IntN([]int{4, MaxReceives - MinReceives + 1}[r.IntN(2)]),
+			}
 		}
+		a, b := connect(seeded{t, seed}, draw(), draw())
+		wander(r, a)
+		test(a.t, r, a, b)
+		withTail += min(1, a.tailWrites)
 	}
-	return connect(t, draw("a"), draw("b"))
+	assert.Greater(t, withTail, *schedules/20, "schedules in which receives run out")
 }
 
-type action string
-
-const (
-	write        action = "write"
-	read         action = "read"
-	transmit     action = "transmit"
-	pollSends    action = "poll sends"
-	pollReceives action = "poll receives"
-	confirm      action = "confirm"
-	closeWrite   action = "close write"
-)
-
-// step is an action of one end, on Amount bytes, requests or completions.
-type step struct {
-	Second bool
-	Action action
-	Amount int
-}
-
-func (s step) apply(e *end) {
-	if s.Second {
-		e = e.peer
-	}
-	switch s.Action {
-	case write:
-		e.write(s.Amount)
-	case read:
-		e.read(s.Amount)
-	case transmit:
-		e.transmit(s.Amount)
-	case pollSends:
-		e.pollSends(s.Amount)
-	case pollReceives:
-		e.pollReceives(s.Amount)
-	case confirm:
-		e.confirm()
-	case closeWrite:
-		e.closeWrite()
-	}
+// actions are what an end can do, to an amount of bytes, requests or completions. The
+// common ones stand twice.
+var actions = []func(e *end, amount int){
+	func(e *end, n int) { e.write(n) },
+	func(e *end, n int) { e.write(n) },
+	func(e *end, n int) { e.transmit(n) },
+	func(e *end, n int) { e.transmit(n) },
+	func(e *end, n int) { e.read(n) },
+	func(e *end, n int) { e.pollSends(n) },
+	func(e *end, n int) { e.pollReceives(n) },
+	func(e *end, _ int) { e.lookAtTail() },
+	func(e *end, _ int) { e.probe() },
+	func(e *end, _ int) { e.nextStream() },
 }
 
 // wander takes the ends through phases, each of which repeats a few steps. What
 // a phase leaves out starves, which is how queues and credits run dry.
-func wander(t *rapid.T, a *end, extra ...action) {
-	actions := append([]action{write, transmit, pollReceives, pollSends, read, write, transmit, confirm}, extra...)
-	steps := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) step {
-		return step{
-			Second: rapid.Bool().Draw(t, "second"),
-			Action: rapid.SampledFrom(actions).Draw(t, "action"),
-			Amount: rapid.IntRange(1, int(a.limits.Ring)).Draw(t, "amount"),
+func wander(r *rand.Rand, a *end) {
+	for range 1 + r.IntN(10) {
+		phase := make([]func(), 1+r.IntN(16))
+		for i := range phase {
+			e, action := []*end{a, a.peer}[r.IntN(2)], actions[r.IntN(len(actions))]
+			amount := 1 + r.IntN([]int{3, int(a.limits.Ring)}[r.IntN(2)])
+			phase[i] = func() { action(e, amount) }
 		}
-	}), 1, 16)
-	for range rapid.IntRange(1, 10).Draw(t, "phases") {
-		phase := steps.Draw(t, "phase")
-		for range rapid.IntRange(1, 70).Draw(t, "repeats") {
-			for _, s := range phase {
-				s.apply(a)
+		for range 1 + r.IntN(70) {
+			for _, step := range phase {
+				step()
 			}
 		}
 	}
 }
 
-// requireSettled lets the fabric run, and requires that this alone brings all
-// that was written to the peer, and most of what was read back as credit.
+// requireSettled lets the fabric run, and requires that this alone announces and
+// confirms all that was written, and brings most of what was read back as credit.
 func requireSettled(t require.TestingT, a *end) {
 	a.settle()
 	for _, e := range []*end{a, a.peer} {
-		require.Equal(t, e.published(), e.peer.flow.Arrived(), "what has arrived")
+		written, read := e.writer.Written(), e.peer.reader.Consumed()
+		require.Equal(t, written, e.announced, "what a reader that sleeps is woken for")
+		require.Equal(t, written, e.peer.flow.Arrived(), "what has arrived")
+		require.Equal(t, written, e.flow.Confirmed(), "what is confirmed")
 		require.False(t, e.flow.Backlogged())
-		if read := e.peer.reader.Consumed(); !e.closed {
-			require.Less(t, read-e.flow.Credited(), Pos(e.limits.Ring/4), "credit held back")
-			if e.writer.Written()-e.flow.Credited() == Pos(e.limits.Ring) {
-				require.Less(t, read-e.flow.Credited(), e.flow.unit(), "credit held back from a blocked writer")
-			}
+		require.Less(t, read-e.flow.Credited(), Pos(e.limits.Ring/4), "credit held back")
+		if written-e.flow.Credited() == Pos(e.limits.Ring) {
+			require.Less(t, read-e.flow.Credited(), e.flow.unit(), "credit held back from a blocked writer")
 		}
 	}
 }
@@ -126,86 +110,123 @@ func requireStream(t require.TestingT, e *end, piece int) {
 }
 
 func requireFinish(t require.TestingT, e *end) {
-	e.closeWrite()
 	requireSettled(t, e)
 	e.peer.read(math.MaxInt)
-	require.Equal(t, EndAt(e.peer.reader.Consumed()), e.published())
-	e.confirm()
-	e.settle()
-	data, all := e.flow.Delivered()
-	require.True(t, data && all, "Delivered is %v, %v", data, all)
+	require.Equal(t, e.writer.Written(), e.peer.reader.Consumed())
+}
+
+// runAlone lets e work with nothing of the peer but its device.
+func runAlone(e *end) {
+	for moved := 1; moved > 0; {
+		moved = e.transmit(1) + e.pollSends(1)
+	}
 }
 
 func TestAnyScheduleDeliversEveryByteInOrder(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		a, b := drawEnds(t)
-		wander(t, a)
+	check(t, func(t require.TestingT, r *rand.Rand, a, b *end) {
 		requireSettled(t, a)
-		wander(t, a, closeWrite)
+		wander(r, a)
 		requireFinish(t, a)
 		requireFinish(t, b)
 	})
 }
 
 func TestStoppedReaderHoldsUpOnlyItsOwnDirection(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		a, b := drawEnds(t)
-		wander(t, a)
+	check(t, func(t require.TestingT, r *rand.Rand, a, b *end) {
 		b.write(math.MaxInt)
-		requireStream(t, a, rapid.IntRange(1, 100).Draw(t, "piece"))
+		requireStream(t, a, 1+r.IntN(100))
 		requireFinish(t, a)
 		requireFinish(t, b)
 	})
 }
 
-func TestHalfClosedEndGoesOnReceiving(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		a, b := drawEnds(t)
-		wander(t, a)
-		a.closeWrite()
-		wander(t, a)
-		requireStream(t, b, rapid.IntRange(1, 100).Draw(t, "piece"))
-		requireFinish(t, b)
+func TestNextStreamGetsTheRoomOfBytesThatNobodyRead(t *testing.T) {
+	check(t, func(t require.TestingT, r *rand.Rand, a, b *end) {
+		a.write(math.MaxInt)
+		b.nextStream()
+		requireSettled(t, a)
+		require.Zero(t, b.read(math.MaxInt))
+		require.Greater(t, a.write(math.MaxInt), int(a.limits.Ring/4*3))
+		requireStream(t, a, 1+r.IntN(100))
 		requireFinish(t, a)
 	})
 }
 
-// A peer whose process is stopped polls nothing and posts no receives.
-func TestFinishingNeedsOnlyThePeersDevice(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		a, b := drawEnds(t)
-		wander(t, a)
-		for range rapid.IntRange(0, 80).Draw(t, "last writes") {
+// A peer whose process is stopped polls nothing and posts no receives. When it goes on,
+// the writer may be gone.
+func TestConfirmationNeedsOnlyThePeersDevice(t *testing.T) {
+	check(t, func(t require.TestingT, r *rand.Rand, a, b *end) {
+		for range 1 + r.IntN(80) {
 			a.write(1)
-			a.transmit(1)
-			a.pollSends(1)
+			runAlone(a)
+			a.must(a.flow.Confirmed() == a.writer.Written(), "all that is published is confirmed")
 		}
-		a.closeWrite()
-		for a.transmit(1)+a.pollSends(1) > 0 {
-			a.pump()
-		}
-		data, _ := a.flow.Delivered()
-		require.True(t, data)
 		b.pollReceives(math.MaxInt)
+		b.lookAtTail()
 		b.read(math.MaxInt)
-		require.Equal(t, a.published(), b.reader.Arrived())
+		require.Equal(t, a.writer.Written(), b.reader.Consumed())
+	})
+}
+
+func TestProbeBringsACompletionThatCoversEverything(t *testing.T) {
+	check(t, func(t require.TestingT, _ *rand.Rand, a, _ *end) {
+		for range 2 { // the second is on an idle link
+			retired, posted := a.retired, a.posted
+			a.probe()
+			runAlone(a)
+			require.Greater(t, a.retired, retired)
+			require.GreaterOrEqual(t, a.retired, posted)
+		}
+	})
+}
+
+func TestCededSendsAreNotUsed(t *testing.T) {
+	check(t, func(t require.TestingT, r *rand.Rand, a, _ *end) {
+		n := 1 + r.IntN(4)
+		if a.flow.CedeSends(n) {
+			a.limits.Sends -= n
+		}
+		wander(r, a)
+		requireFinish(t, a)
 	})
 }
 
 // A link that has failed still takes completions, but posts nothing more.
-func TestUnannouncedBytesAreNotDelivered(t *testing.T) {
+func TestBytesWithoutTheirPositionAreNotConfirmed(t *testing.T) {
 	limits := Limits{Ring: MinSize, Sends: 1, Receives: MinReceives}
 	a, _ := connect(t, limits, limits)
-	for range MinReceives {
+	for range MinReceives - 1 {
 		a.write(1)
-		a.transmit(1)
-		a.pollSends(1)
+		runAlone(a)
 	}
-	a.closeWrite()
+	a.write(1)
 	require.False(t, a.unsent[0].Notify)
 	a.flow.Completed(a.unsent[0].Seq)
-	data, _ := a.flow.Delivered()
-	assert.False(t, data)
+	assert.Equal(t, a.writer.Written()-1, a.flow.Confirmed())
+}
+
+func TestDeepSendQueueConfirmsNothingEarly(t *testing.T) {
+	limits := Limits{Ring: 1024, Sends: 4 * MaxSends, Receives: MinReceives}
+	a, _ := connect(t, limits, limits)
+	for range 2 * MaxSends {
+		a.write(1)
+	}
+	runAlone(a)
+	requireFinish(t, a)
+}
+
+// A stream that reads no more returns credit ahead, and the next one starts behind that.
+func TestCreditThatGoesBackIsNotReturnedTwice(t *testing.T) {
+	limits := Limits{Ring: MinSize, Sends: 4, Receives: MinReceives}
+	a, b := connect(t, limits, limits)
+	a.write(40)
+	b.flow.ReturnCredit(math.MaxUint64)
+	a.settle()
+	require.Equal(t, Pos(40), a.flow.Credited())
+	b.flow.ReturnCredit(10)
+	b.write(1)
+	a.settle()
+	assert.Equal(t, Pos(40), a.flow.Credited())
 }
 
 // Both ends have one receive of the other left, and only ring credit to return.
@@ -269,17 +290,6 @@ func TestSequenceNumbersWrap(t *testing.T) {
 	requireFinish(t, b)
 }
 
-func TestBurstOfSmallWritesIsMerged(t *testing.T) {
-	limits := Limits{Ring: 64 << 10, Sends: 64, Receives: 60}
-	a, b := connect(t, limits, limits)
-	for range 1000 {
-		require.Equal(t, 12, a.write(12))
-	}
-	requireSettled(t, a)
-	assert.LessOrEqual(t, a.posted, burstLength+2)
-	assert.Equal(t, 12000, b.read(math.MaxInt))
-}
-
 func TestLongWritesAreCut(t *testing.T) {
 	limits := Limits{Ring: 4 * maxMessage, Sends: 8, Receives: 8}
 	a, b := connect(t, limits, limits)
@@ -289,14 +299,16 @@ func TestLongWritesAreCut(t *testing.T) {
 	requireFinish(t, b)
 }
 
-func TestEndMarkerHoldsPositionsPastItsBits(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		edge := Pos(rapid.Uint64Range(1, 1<<20).Draw(t, "multiple of 2³¹")) << 31
-		from := edge - Pos(rapid.Uint64Range(0, uint64(MaxSize)).Draw(t, "before it"))
-		final := from + Pos(rapid.Uint64Range(0, uint64(MaxSize)).Draw(t, "unannounced"))
-		require.True(t, endImmediate(final).isEnd())
-		require.Equal(t, final, endImmediate(final).final(from))
-	})
+func TestLongTailIsAnnouncedInPieces(t *testing.T) {
+	limits := Limits{Ring: 8 * maxMessage, Sends: 8, Receives: MinReceives}
+	a, _ := connect(t, limits, limits)
+	for range MinReceives {
+		a.write(1)
+	}
+	a.write(math.MaxInt)
+	runAlone(a)
+	require.Equal(t, Pos(limits.Ring), a.flow.Confirmed())
+	requireFinish(t, a)
 }
 
 func TestNewFlowChecksThePeersReceives(t *testing.T) {

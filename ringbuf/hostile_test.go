@@ -13,7 +13,7 @@ import (
 func spentFlow(t *testing.T) *Flow {
 	f, err := NewFlow(Limits{Ring: MinSize, Sends: 4, Receives: MinReceives, PeerReceives: MinReceives})
 	require.NoError(t, err)
-	f.Publish(At(Pos(MinSize / 2)))
+	f.Publish(Pos(MinSize / 2))
 	_, ok := f.Next()
 	require.True(t, ok)
 	return f
@@ -21,16 +21,13 @@ func spentFlow(t *testing.T) *Flow {
 
 // In each case the last immediate is the first that is out of range.
 var badImmediates = map[string][]Immediate{
-	"longer than the ring":      {dataImmediate(65, 0, 0)},
-	"the longest length":        {dataImmediate(lengthMask, 0, 0)},
-	"one byte past its credit":  {dataImmediate(64, 0, 0), dataImmediate(1, 0, 0)},
-	"an end past its credit":    {endImmediate(65)},
-	"an end before its data":    {dataImmediate(10, 0, 0), endImmediate(9)},
-	"data after the end":        {endImmediate(10), dataImmediate(0, 1, 0), dataImmediate(1, 0, 0)},
-	"a second end":              {endImmediate(64), endImmediate(64)},
-	"credit for unsent bytes":   {dataImmediate(0, unitsPerRing/2, 0), dataImmediate(0, 1, 0)},
-	"receives that were unused": {dataImmediate(0, 0, 1), dataImmediate(0, 0, 1)},
-	"the end marker's receive":  slices.Repeat([]Immediate{dataImmediate(1, 0, 0)}, MinReceives),
+	"longer than the ring":      {newImmediate(65, 0, 0)},
+	"the longest length":        {newImmediate(lengthMask, 0, 0)},
+	"one byte past its credit":  {newImmediate(64, 0, 0), newImmediate(1, 0, 0)},
+	"credit for unsent bytes":   {newImmediate(0, unitsPerRing/2, 0), newImmediate(0, 1, 0)},
+	"receives that were unused": {newImmediate(0, 0, 1), newImmediate(0, 0, 1)},
+	"more than its receives":    slices.Repeat([]Immediate{newImmediate(1, 0, 0)}, MinReceives+1),
+	"the reserved bit":          {reservedBit},
 	"every bit":                 {math.MaxUint32},
 }
 
@@ -49,8 +46,19 @@ func TestImmediatesOutOfRangeAreRefused(t *testing.T) {
 	}
 }
 
-// FuzzImmediates takes records of five bytes: an immediate, and a byte that says
-// what this end does next. Whatever a flow accepts, Reader and Writer must too.
+func TestTailPastItsCreditIsRefused(t *testing.T) {
+	f := spentFlow(t)
+	require.NoError(t, f.Tail(64))
+	for _, pos := range []Pos{65, math.MaxUint64} {
+		require.ErrorIs(t, f.Tail(pos), ErrProtocol)
+	}
+	require.NoError(t, f.Tail(3))
+	require.Equal(t, Pos(64), f.Arrived())
+}
+
+// FuzzImmediates takes records of five bytes: an immediate or a tail word, and a byte
+// that says which, and what this end does next. Whatever a flow accepts, Reader and
+// Writer must too.
 func FuzzImmediates(f *testing.F) {
 	for _, immediates := range badImmediates {
 		for _, local := range []byte{0, 0x2b, 0x7f, 0xff} {
@@ -63,11 +71,17 @@ func FuzzImmediates(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, script []byte) {
 		flow, ring := spentFlow(t), make([]byte, MinSize)
-		reader, writer := NewReader(MinSize), NewWriter(MinSize)
+		reader, writer := NewReader(MinSize, 0), NewWriter(MinSize, 0)
 		writer.Advance(int(MinSize / 2))
-		last, closed := Seq(1), false
+		last := Seq(1)
 		for ; len(script) >= 5; script = script[5:] {
-			err := flow.Received(Immediate(binary.BigEndian.Uint32(script)))
+			word, local := binary.BigEndian.Uint32(script), script[4]
+			var err error
+			if local&0x80 != 0 {
+				err = flow.Tail(Pos(word))
+			} else {
+				err = flow.Received(Immediate(word))
+			}
 			require.NoError(t, reader.Arrive(flow.Arrived()))
 			require.Equal(t, flow.Arrived(), reader.Arrived())
 			require.NoError(t, writer.Credit(flow.Credited()))
@@ -76,22 +90,17 @@ func FuzzImmediates(f *testing.F) {
 				return
 			}
 
-			local := script[4]
 			amount := int(local & 0x1f)
 			reader.Advance(min(amount, len(reader.Data().In(ring))))
-			flow.Release(reader.Consumed())
-			if local&0x20 != 0 && !closed {
+			flow.ReturnCredit(reader.Consumed())
+			if local&0x20 != 0 {
 				writer.Advance(min(amount, len(writer.Space().In(ring))))
-				flow.Publish(At(writer.Written()))
+				flow.Publish(writer.Written())
 			}
 			if local&0x40 != 0 {
 				flow.Completed(last)
 			}
-			if local&0x80 != 0 {
-				closed = true
-				flow.Publish(EndAt(writer.Written()))
-			}
-			require.Less(t, flow.Repost(), MinReceives)
+			require.LessOrEqual(t, flow.Repost(), MinReceives)
 			for r, ok := flow.Next(); ok; r, ok = flow.Next() {
 				require.Len(t, r.Span.In(ring), r.Span.Length)
 				require.LessOrEqual(t, flow.InFlight(), flow.limits.Sends)

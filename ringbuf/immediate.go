@@ -2,16 +2,15 @@ package ringbuf
 
 // Immediate is the word that travels with a write and tells the receiver of it.
 //
-//	bit  31   30 … 25    24 … 19   18 … 0
-//	     0    receives   units     length    data, credit or both
-//	     1    final position modulo 2³¹      the end marker
+//	bit  31     30 … 25    24 … 19   18 … 0
+//	     zero   receives   units     length
 //
-// receives counts receive requests posted again, and units counts thirty-seconds
-// of the ring read, both since the sender's previous immediate.
+// receives counts receive requests posted again, units counts thirty-seconds of the
+// ring read, and length counts bytes written, all since the sender's previous immediate.
 type Immediate uint32
 
 const (
-	endBit        = 1 << 31
+	reservedBit   = 1 << 31
 	receivesShift = 25
 	unitsShift    = 19
 	creditMask    = 1<<6 - 1
@@ -24,16 +23,10 @@ const (
 	maxMessage = 256 << 10
 )
 
-func dataImmediate(length, units, receives int) Immediate {
+func newImmediate(length, units, receives int) Immediate {
 	return Immediate(receives<<receivesShift | units<<unitsShift | length)
 }
 
-func endImmediate(final Pos) Immediate { return endBit | Immediate(final) }
-
-func (i Immediate) isEnd() bool   { return i&endBit != 0 }
 func (i Immediate) length() int   { return int(i & lengthMask) }
 func (i Immediate) units() int    { return int(i >> unitsShift & creditMask) }
 func (i Immediate) receives() int { return int(i >> receivesShift & creditMask) }
-
-// final returns the first position at or after from that an end marker can mean.
-func (i Immediate) final(from Pos) Pos { return from + Pos((i-Immediate(from))&^endBit) }

@@ -1,13 +1,12 @@
 package ringbuf
 
 import (
-	"math/rand/v2"
 	"slices"
 
 	"github.com/stretchr/testify/require"
 )
 
-// end is one side of a stream over a model queue pair. Nothing happens by
+// end is one side of a link over a model queue pair. Nothing happens by
 // itself: a test chooses when a request arrives and when each queue is polled.
 // Every step checks the rules of the queues and of the stream.
 type end struct {
@@ -19,8 +18,8 @@ type end struct {
 	writer       Writer
 	reader       Reader
 	mirror, ring []byte
-	source, sink *rand.PCG // the bytes to write, and those to expect
-	closed       bool
+	tail         Pos  // the word that the peer writes
+	salt         byte // tells the bytes of the two directions apart
 
 	unsent     []Request
 	sent       []Seq // completions of signalled requests, not yet polled
@@ -29,27 +28,28 @@ type end struct {
 	retiredSeq Seq
 	receives   int         // posted, and not claimed by a request of the peer
 	immediates []Immediate // completions of receives, not yet polled
-	announced  Mark        // what the peer would learn from all that has reached it
+	announced  Pos         // by all immediates that have reached the peer
+	landed     Pos         // how far the peer's ring is filled
 
-	creditMessages int
+	creditMessages, tailWrites int
 }
 
 // connect returns two ends. Each takes PeerReceives from the other.
 func connect(t require.TestingT, a, b Limits) (*end, *end) {
 	a.PeerReceives, b.PeerReceives = b.Receives, a.Receives
-	x, y := newEnd(t, a, 1, 2), newEnd(t, b, 2, 1)
+	x, y := newEnd(t, a, 1), newEnd(t, b, 2)
 	x.peer, y.peer = y, x
 	return x, y
 }
 
-func newEnd(t require.TestingT, l Limits, writes, reads uint64) *end {
+func newEnd(t require.TestingT, l Limits, salt byte) *end {
 	flow, err := NewFlow(l)
 	require.NoError(t, err)
 	return &end{
 		t: t, limits: l, flow: flow, receives: l.Receives,
-		writer: NewWriter(l.Ring), reader: NewReader(l.Ring),
+		writer: NewWriter(l.Ring, 0), reader: NewReader(l.Ring, 0),
 		mirror: make([]byte, l.Ring), ring: make([]byte, l.Ring),
-		source: rand.NewPCG(writes, 0), sink: rand.NewPCG(reads, 0),
+		salt: salt,
 	}
 }
 
@@ -66,36 +66,38 @@ func (e *end) mustAccept(err error) {
 	}
 }
 
+// byteAt returns what e writes at a position.
+func (e *end) byteAt(pos Pos) byte { return byte(pos*0x9e3779b97f4a7c15>>56) + e.salt }
+
 // write writes up to n bytes and returns how many fitted.
 func (e *end) write(n int) (written int) {
 	e.mustAccept(e.writer.Credit(e.flow.Credited()))
-	for !e.closed && written < n && e.writer.Space().Length > 0 {
+	for written < n && e.writer.Space().Length > 0 {
 		space := e.writer.Space().In(e.mirror)
 		space = space[:min(len(space), n-written)]
 		for i := range space {
-			space[i] = byte(e.source.Uint64())
+			space[i] = e.byteAt(e.writer.Written() + Pos(i))
 		}
 		e.writer.Advance(len(space))
 		written += len(space)
 	}
-	e.publish()
+	e.flow.Publish(e.writer.Written())
+	e.pump()
 	return written
 }
 
-func (e *end) closeWrite() {
-	e.closed = true
-	e.publish()
+// nextStream gives the incoming direction to a new stream, which begins where the peer
+// has written to, whether or not that has arrived.
+func (e *end) nextStream() {
+	start := e.peer.writer.Written()
+	e.reader, e.peer.writer = NewReader(e.limits.Ring, start), NewWriter(e.limits.Ring, start)
+	e.flow.ReturnCredit(start)
+	e.pump()
 }
 
-func (e *end) published() Mark {
-	if e.closed {
-		return EndAt(e.writer.Written())
-	}
-	return At(e.writer.Written())
-}
-
-func (e *end) publish() {
-	e.flow.Publish(e.published())
+// lookAtTail reads the tail word, which no completion tells of.
+func (e *end) lookAtTail() {
+	e.mustAccept(e.flow.Tail(e.tail))
 	e.pump()
 }
 
@@ -105,19 +107,19 @@ func (e *end) read(n int) (read int) {
 	for read < n && e.reader.Data().Length > 0 {
 		data := e.reader.Data().In(e.ring)
 		data = data[:min(len(data), n-read)]
-		for _, b := range data {
-			e.must(b == byte(e.sink.Uint64()), "bytes are read as they were written")
+		for i, b := range data {
+			e.must(b == e.peer.byteAt(e.reader.Consumed()+Pos(i)), "bytes are read as they were written")
 		}
 		e.reader.Advance(len(data))
 		read += len(data)
 	}
-	e.flow.Release(e.reader.Consumed())
+	e.flow.ReturnCredit(e.reader.Consumed())
 	e.pump()
 	return read
 }
 
-func (e *end) confirm() {
-	e.flow.Confirm()
+func (e *end) probe() {
+	e.flow.Probe()
 	e.pump()
 }
 
@@ -132,18 +134,27 @@ func (e *end) pump() {
 		if r.Notify {
 			e.must(e.peer.receives > 0, "the receiver is ready")
 			e.peer.receives--
-			if r.Span.Length == 0 && !r.Immediate.isEnd() {
+			if r.Immediate.length() == 0 {
 				e.creditMessages++
 			}
+		}
+		if r.Tail != 0 {
+			e.must(!r.Notify && r.Span.Length == 0, "a write to the tail word carries nothing else")
+			e.tailWrites++
 		}
 		e.unsent = append(e.unsent, r)
 	}
 
-	data, all := e.flow.Delivered()
-	e.must(!data || e.announced.Pos() == e.writer.Written(), "delivered data needs nothing more from this end")
-	e.must(!all || e.announced.Ended(), "a delivered end marker has reached the peer")
+	e.must(e.flow.Confirmed() <= max(e.announced, e.peer.tail), "the peer can find confirmed bytes")
+	e.must(e.flow.Credited() <= e.landed, "credit is for bytes that have arrived")
+	e.must(e.flow.Arrived() <= e.peer.landed, "bytes arrive before their position")
 	e.must(e.flow.InFlight() == e.posted-e.retired, "InFlight is what the send queue holds")
-	e.must(e.flow.Backlogged() || e.flow.sent == e.published(), "what waits to be sent is a backlog")
+	if !e.flow.Backlogged() {
+		emptied := *e.flow
+		emptied.completed = emptied.posted
+		_, more := emptied.Next()
+		e.must(!more, "what waits for room in the send queue is a backlog")
+	}
 }
 
 // transmit delivers up to n requests. It reads the mirror only now.
@@ -151,11 +162,13 @@ func (e *end) transmit(n int) int {
 	n = min(n, len(e.unsent))
 	for _, r := range e.unsent[:n] {
 		copy(r.Span.In(e.peer.ring), r.Span.In(e.mirror))
+		e.landed += Pos(r.Span.Length)
 		if r.Notify {
 			e.peer.immediates = append(e.peer.immediates, r.Immediate)
-			if e.announced += At(Pos(r.Span.Length)); r.Immediate.isEnd() {
-				e.announced = e.published()
-			}
+			e.announced += Pos(r.Immediate.length())
+		}
+		if r.Tail != 0 {
+			e.peer.tail = r.Tail
 		}
 		if r.Signal {
 			e.sent = append(e.sent, r.Seq)

@@ -27,7 +27,7 @@ const (
 // Valid reports whether s is a power of two from MinSize to MaxSize.
 func (s Size) Valid() bool { return s >= MinSize && s <= MaxSize && s&(s-1) == 0 }
 
-// Pos counts bytes from the start of a stream. It never wraps.
+// Pos counts bytes from the start of a link. It never wraps.
 type Pos uint64
 
 // Span is a run of bytes in a ring's memory.
@@ -45,22 +45,6 @@ func (s Size) Span(from, to Pos) Span {
 	return Span{Offset: int(offset), Length: int(min(to-from, Pos(s)-offset))}
 }
 
-// Mark is a position and whether the stream ends there, in one word so that it
-// can be stored atomically. The marks of a stream only ever grow.
-type Mark uint64
-
-// At returns the mark of a stream that has reached pos and goes on.
-func At(pos Pos) Mark { return Mark(pos << 1) }
-
-// EndAt returns the mark of a stream that ends at pos.
-func EndAt(pos Pos) Mark { return At(pos) | 1 }
-
-// Pos returns the mark's position.
-func (m Mark) Pos() Pos { return Pos(m >> 1) }
-
-// Ended reports whether the stream ends at the mark.
-func (m Mark) Ended() bool { return m&1 != 0 }
-
 // Writer tracks the sending end of a ring.
 type Writer struct {
 	size     Size
@@ -68,8 +52,11 @@ type Writer struct {
 	credited Pos
 }
 
-// NewWriter returns the sending end of an empty ring.
-func NewWriter(size Size) Writer { return Writer{size: size} }
+// NewWriter returns the sending end of a ring whose next byte is at start. What
+// lies before counts as unread until Credit says otherwise.
+func NewWriter(size Size, start Pos) Writer {
+	return Writer{size: size, written: start, credited: start - min(start, Pos(size))}
+}
 
 // Written returns how far the stream has been written.
 func (w *Writer) Written() Pos { return w.written }
@@ -96,33 +83,30 @@ func (w *Writer) Credit(pos Pos) error {
 type Reader struct {
 	size    Size
 	read    Pos
-	arrived Mark
+	arrived Pos
 }
 
-// NewReader returns the receiving end of an empty ring.
-func NewReader(size Size) Reader { return Reader{size: size} }
+// NewReader returns the receiving end of a ring whose next byte is at start.
+func NewReader(size Size, start Pos) Reader { return Reader{size: size, read: start, arrived: start} }
 
 // Consumed returns how far the stream has been read.
 func (r *Reader) Consumed() Pos { return r.read }
 
-// Arrived returns the last mark that Arrive accepted.
-func (r *Reader) Arrived() Mark { return r.arrived }
+// Arrived returns the furthest position that Arrive has accepted.
+func (r *Reader) Arrived() Pos { return r.arrived }
 
 // Data returns where the next bytes lie. It is empty when the ring is.
-func (r *Reader) Data() Span { return r.size.Span(r.read, r.arrived.Pos()) }
+func (r *Reader) Data() Span { return r.size.Span(r.read, r.arrived) }
 
 // Advance records that the first n bytes of Data have been read.
 func (r *Reader) Advance(n int) { r.read += Pos(n) }
 
-// Arrive takes the peer's word that it has written up to m. Once the stream has
-// ended, nothing that the peer says counts.
-func (r *Reader) Arrive(m Mark) error {
-	if r.arrived.Ended() {
-		return nil
+// Arrive takes the peer's word that it has written up to pos. The news of an earlier
+// stream's last bytes can come late, so a position that lies behind changes nothing.
+func (r *Reader) Arrive(pos Pos) error {
+	if limit := r.read + Pos(r.size); pos > limit {
+		return fmt.Errorf("%w: it has written to %d with credit up to %d", ErrProtocol, pos, limit)
 	}
-	if limit := r.read + Pos(r.size); m < r.arrived || m.Pos() > limit {
-		return fmt.Errorf("%w: it has written to %d, outside %d to %d", ErrProtocol, m.Pos(), r.arrived.Pos(), limit)
-	}
-	r.arrived = m
+	r.arrived = max(r.arrived, pos)
 	return nil
 }

@@ -25,15 +25,8 @@ func TestSpanStopsWhereTheRingWraps(t *testing.T) {
 	assert.Equal(t, 4, cap(Span{Offset: 8, Length: 4}.In(make([]byte, MinSize))))
 }
 
-func TestMarksGrowWithTheStream(t *testing.T) {
-	assert.IsIncreasing(t, []Mark{At(0), EndAt(0), At(1), EndAt(1), At(1 << 62)})
-	assert.Equal(t, Pos(7), EndAt(7).Pos())
-	assert.True(t, EndAt(0).Ended())
-	assert.False(t, At(1).Ended())
-}
-
 func TestWriterRefusesCreditOutOfRange(t *testing.T) {
-	w := NewWriter(MinSize)
+	w := NewWriter(MinSize, 0)
 	w.Advance(64)
 	require.Zero(t, w.Space().Length)
 	require.NoError(t, w.Credit(10))
@@ -44,22 +37,30 @@ func TestWriterRefusesCreditOutOfRange(t *testing.T) {
 	assert.NoError(t, w.Credit(64))
 }
 
-func TestReaderRefusesMarksOutOfRange(t *testing.T) {
-	r := NewReader(MinSize)
-	require.NoError(t, r.Arrive(At(20)))
+func TestReaderRefusesPositionsPastItsCredit(t *testing.T) {
+	r := NewReader(MinSize, 0)
+	require.NoError(t, r.Arrive(20))
 	r.Advance(10)
-	for _, m := range []Mark{At(0), At(19), EndAt(19), At(75), EndAt(75), math.MaxUint64} {
-		assert.ErrorIs(t, r.Arrive(m), ErrProtocol, "%d", m)
+	for _, pos := range []Pos{75, math.MaxUint64} {
+		assert.ErrorIs(t, r.Arrive(pos), ErrProtocol, "%d", pos)
 		assert.Equal(t, Span{Offset: 10, Length: 10}, r.Data())
 	}
-	assert.NoError(t, r.Arrive(EndAt(74)))
+	assert.NoError(t, r.Arrive(74))
 }
 
-func TestReaderIgnoresMarksAfterTheEnd(t *testing.T) {
-	r := NewReader(MinSize)
-	require.NoError(t, r.Arrive(EndAt(20)))
-	for _, m := range []Mark{At(0), At(30), EndAt(30), math.MaxUint64} {
-		assert.NoError(t, r.Arrive(m))
-		assert.Equal(t, EndAt(20), r.Arrived())
+func TestLaterStreamSeesNothingOfAnEarlierOne(t *testing.T) {
+	r := NewReader(MinSize, 100)
+	for _, late := range []Pos{0, 99, 100} {
+		require.NoError(t, r.Arrive(late))
+		assert.Zero(t, r.Data().Length)
 	}
+	require.NoError(t, r.Arrive(101))
+	assert.Equal(t, Span{Offset: 36, Length: 1}, r.Data())
+}
+
+func TestLaterStreamOverwritesNothingWithoutCredit(t *testing.T) {
+	w := NewWriter(MinSize, 100)
+	assert.Zero(t, w.Space().Length)
+	require.NoError(t, w.Credit(40))
+	assert.Equal(t, Span{Offset: 36, Length: 4}, w.Space())
 }

@@ -8,7 +8,6 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"os"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -16,7 +15,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/verbs"
 )
 
@@ -186,7 +186,7 @@ func TestRDMAGroupsCloseInAnyOrder(t *testing.T) {
 			defer list.Close()
 			list.Set(0, verbs.SendRequest{Op: verbs.OpWrite, Flags: verbs.SendSignaled})
 
-			var users sync.WaitGroup
+			var users tasks.Group
 			woken := func(use func() error) {
 				users.Go(func() {
 					var err error

@@ -3,13 +3,13 @@ package verbs_test
 import (
 	"errors"
 	"net/netip"
-	"sync"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/verbs"
 )
 
@@ -44,7 +44,7 @@ func TestRDMAPlacementChoosesTheQueue(t *testing.T) {
 			servers[0].post(servers[0].aim(verbs.OpRead, servers[0].mem, clients[0].region, 1))
 			require.Error(t, servers[0].ended())
 			require.NoError(t, servers[0].Close())
-			var talkers sync.WaitGroup
+			var talkers tasks.Group
 			for i := 1; i < len(clients); i++ {
 				talkers.Go(func() {
 					for round := range 10 {

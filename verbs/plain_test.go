@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
-	"sync"
 	"testing"
 	"time"
 	"unsafe"
@@ -14,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/verbs/internal/abi"
 )
 
@@ -64,7 +64,7 @@ func TestFindDevice(t *testing.T) {
 }
 
 func TestAMissingLibrarySaysWhy(t *testing.T) {
-	var crowd sync.WaitGroup // which makes goroutines change threads
+	var crowd tasks.Group // which makes goroutines change threads
 	for range 16 {
 		crowd.Go(func() {
 			for range 200 {

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/go-rdma/rdma/cmd/rdmanet/internal/forward"
-	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 )
 
 func TestMain(m *testing.M) {

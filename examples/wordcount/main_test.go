@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 )
 
 func write(t *testing.T, text string) (path string, counts map[string]int64) {

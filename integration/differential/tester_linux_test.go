@@ -9,8 +9,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -157,7 +157,7 @@ func (t *tester) report(found, small trial) string {
 	fmt.Fprintf(&b, "Before it was shrunk: %s\n\n", found.failure.detail)
 	test := fmt.Sprintf("-run '^%s$' ./integration/differential", t.t.Name())
 	if strings.HasPrefix(t.t.Name(), "TestRDMA") {
-		fmt.Fprintf(&b, "Repeat it, or without %s the whole program:\n    %s=%d %s=1 %s='%v' go run ./internal/lab/rxe -count 5 %s\n",
+		fmt.Fprintf(&b, "Repeat it, or without %s the whole program:\n    %s=%d %s=1 %s='%v' go run ./internal/testkit/lab/rxe -count 5 %s\n",
 			envProgram, envSeed, seed, envPrograms, envProgram, small.program, test)
 	} else {
 		fmt.Fprintf(&b, "Repeat it, or without -program the whole program:\n    go test -count 20 -failfast %s -seed %d -programs 1 -program '%v'\n",

@@ -13,10 +13,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric/sim"
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -71,7 +71,7 @@ func TestOneBrokenLinkOnABusyPathMoves(t *testing.T) {
 	network, s := sim.Start(t, sim.Config{Seed: 1, MTU: 1024, Slowness: 2}), testnet.SimSettings()
 	s.StallTimeout = 300 * time.Millisecond
 	device := network.NewDevice()
-	n := testnet.Between(testnet.SimFabric(device), testnet.SimFabric(network.NewDevice()), s)
+	n := testnet.Between(testnet.SimTransport(device), testnet.SimTransport(network.NewDevice()), s)
 	broken, brokenPeer := n.Pair(t)
 	device.Break(sim.LoseOutgoing)
 	busy, busyPeer := n.Pair(t)

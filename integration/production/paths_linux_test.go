@@ -19,9 +19,9 @@ import (
 	"google.golang.org/grpc/interop/grpc_testing"
 
 	"github.com/go-rdma/rdma/grpcdial"
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 

@@ -16,10 +16,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/go-rdma/rdma/internal/fabric/sim"
-	"github.com/go-rdma/rdma/internal/leak"
 	"github.com/go-rdma/rdma/internal/reason"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/internal/transport"
 )
 
@@ -144,7 +145,7 @@ func (w *world) play(when stage) error {
 	if k.mayBreak {
 		second = w.cutLifeline
 	}
-	var late sync.WaitGroup
+	var late tasks.Group
 	defer late.Wait()
 	strike := sync.OnceFunc(func() {
 		if when == inMove || when == withTCPCut {

@@ -14,11 +14,11 @@ import (
 
 	"github.com/go-rdma/rdma/fallback"
 	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/rc"
-	"github.com/go-rdma/rdma/internal/fabric/sim"
+	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/settings"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/listener"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -53,7 +53,7 @@ func newWorld(seed uint64) *world {
 	for i := range w.hosts {
 		h := &w.hosts[i]
 		h.device = w.network.NewDevice()
-		h.fabric = testnet.SimFabric(h.device)
+		h.fabric = testnet.SimTransport(h.device)
 		h.fabric.Queues = pick(r, rc.Depth{}, rc.Depth{Send: 1, Receive: ringbuf.MinReceives}, rc.Depth{Send: 4, Receive: 9})
 	}
 	return w

@@ -6,7 +6,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -17,7 +16,8 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -40,7 +40,7 @@ func (r *rig) connectAfter(before func(fabric.Ends)) net.Conn {
 func (r *rig) proxy() string {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(r.t, err)
-	var copies sync.WaitGroup
+	var copies tasks.Group
 	r.t.Cleanup(func() { _ = l.Close(); copies.Wait() })
 	pipe := func(to, from net.Conn) {
 		_, _ = io.Copy(struct{ io.Writer }{to}, struct{ io.Reader }{from})

@@ -13,7 +13,7 @@ import (
 	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/handshake"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 )
 
 // requireLink requires that an announced connection gets its link on both sides.

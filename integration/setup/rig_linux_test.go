@@ -15,14 +15,14 @@ import (
 
 	"github.com/go-rdma/rdma/fallback"
 	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/shm"
-	"github.com/go-rdma/rdma/internal/fabric/sim"
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
+	"github.com/go-rdma/rdma/internal/link/shm"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/listener"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -172,7 +172,7 @@ func simRig(t *testing.T) *rig { return simRigWith(t, sim.Seeded(uint64(len(t.Na
 func simRigWith(t *testing.T, config sim.Config) *rig {
 	leak.Check(t)
 	network := sim.Start(t, config)
-	r := newRig(t, testnet.SimFabric(network.NewDevice()), testnet.SimFabric(network.NewDevice()))
+	r := newRig(t, testnet.SimTransport(network.NewDevice()), testnet.SimTransport(network.NewDevice()))
 	r.network = network
 	return r
 }

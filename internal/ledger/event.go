@@ -12,6 +12,7 @@ type EventKind string
 const (
 	Opened     EventKind = "opened"
 	Moved      EventKind = "moved"
+	Returned   EventKind = "returned"
 	Closed     EventKind = "closed"
 	DoorShut   EventKind = "door-shut"
 	DoorOpened EventKind = "door-opened"

@@ -2,7 +2,6 @@ package pinned_test
 
 import (
 	"math"
-	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/tasks"
 )
 
 func usage(b *pinned.Budget) [2]settings.Size {
@@ -50,7 +50,7 @@ func TestLowerLimitLeavesWhatIsTaken(t *testing.T) {
 
 func TestConcurrentTakersShareTheLimit(t *testing.T) {
 	b := pinned.NewBudget(3000)
-	var takers sync.WaitGroup
+	var takers tasks.Group
 	var granted atomic.Int64
 	for range 8 {
 		takers.Go(func() {

@@ -26,7 +26,7 @@ func levelOf(e ledger.Event) slog.Level {
 	switch {
 	case e.Kind == ledger.Moved, e.Kind == ledger.DoorShut:
 		return slog.LevelWarn
-	case e.Kind == ledger.DoorOpened, e.Kind == ledger.Opened && e.Status.Why != nil:
+	case e.Kind == ledger.DoorOpened, e.Kind == ledger.Returned, e.Kind == ledger.Opened && e.Status.Why != nil:
 		return slog.LevelInfo
 	}
 	return slog.LevelDebug

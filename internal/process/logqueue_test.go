@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/go-rdma/rdma/internal/leak"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
 )
 
 type handlerFunc struct {

@@ -1,5 +1,5 @@
 // Package process holds what all dials and listeners of a process share: the
-// fabrics, the budget of pinned memory, and what dials have learnt.
+// engine, the budget of pinned memory, and what dials have learnt.
 package process
 
 import (
@@ -7,11 +7,12 @@ import (
 	"sync"
 
 	"github.com/go-rdma/rdma/fallback"
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/rc"
-	"github.com/go-rdma/rdma/internal/fabric/rdma"
-	"github.com/go-rdma/rdma/internal/fabric/shm"
 	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/link/rdma"
+	"github.com/go-rdma/rdma/internal/link/rdma/provider"
+	"github.com/go-rdma/rdma/internal/link/shm"
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/settings"
 )
@@ -20,12 +21,15 @@ var (
 	// Budget is the pinned memory that RDMA may use.
 	Budget = pinned.NewBudget(pinned.Allowed())
 	// Provider reaches the RDMA devices.
-	Provider = rdma.New(Budget)
-	// Dialer dials on every fabric. Listeners use its fabrics too.
-	Dialer = &fallback.Dialer{
-		Fabrics: []fabric.Fabric{shm.Fabric{}, &rc.Fabric{Provider: Provider, Budget: Budget}},
-		Ledger:  ledger.Process,
+	Provider = provider.New(Budget)
+	// Engine has the process's doors and peers, on every transport.
+	Engine = &peer.Engine{
+		Transports: []link.Transport{shm.Transport{}, &rdma.Transport{Provider: Provider, Budget: Budget}},
+		Ledger:     ledger.Process,
+		Timing:     peer.DefaultTiming,
 	}
+	// Dialer dials through it.
+	Dialer = &fallback.Dialer{Engine: Engine}
 )
 
 // configured is the setting that Budget's limit was last taken from.

@@ -16,10 +16,10 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/wire"
 )
 
 // Path holds the addresses of an RDMA path, as this host sees it.
@@ -64,14 +64,14 @@ func Check(tcp *net.TCPConn, p Path, s *settings.Settings) *reason.Error {
 // count unless it is nil, and the result has the source that they select.
 //
 // A plain socket whose route is from the main table passes without a lookup.
-func CheckDial(raw syscall.RawConn, t fabric.Target, s *settings.Settings) (fabric.Target, *reason.Error) {
+func CheckDial(raw syscall.RawConn, t sock.Target, s *settings.Settings) (sock.Target, *reason.Error) {
 	if t.Local {
 		return t, nil
 	}
 	flow := sock.Flow{To: t.Addr}
 	if raw != nil {
 		var err error
-		if flow, err = sock.FlowOf(raw, fabric.Ends{Remote: t.Addr}); err != nil {
+		if flow, err = sock.FlowOf(raw, wire.Ends{Remote: t.Addr}); err != nil {
 			return t, unknown(err)
 		}
 	}

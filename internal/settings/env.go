@@ -21,7 +21,11 @@ var variables = []struct {
 }{
 	{"RDMANET_TRANSPORTS", func(s *Settings, v string) (err error) { s.Transports, err = parseTransports(v); return }},
 	{"RDMANET_RING_SIZE", func(s *Settings, v string) (err error) { s.RingSize, err = parseRingSize(v); return }},
-	{"RDMANET_SETUP_TIMEOUT", func(s *Settings, v string) (err error) { s.SetupTimeout, err = parseDuration(v); return }},
+	{"RDMANET_SETUP_TIMEOUT", func(s *Settings, v string) (err error) {
+		s.SetupTimeout, err = parseDuration(v)
+		s.AwaitSetup = true
+		return err
+	}},
 	{"RDMANET_SPIN", func(s *Settings, v string) (err error) { s.Spin, err = parseSpin(v); return }},
 	{"RDMANET_STALL_TIMEOUT", func(s *Settings, v string) (err error) { s.StallTimeout, err = parseDuration(v); return }},
 	{"RDMANET_ACK_TIMEOUT", func(s *Settings, v string) (err error) { s.AckTimeout, err = parseDuration(v); return }},

@@ -16,6 +16,7 @@ type Settings struct {
 	Transports    transport.Set
 	RingSize      Size // zero leaves it to the transport
 	SetupTimeout  time.Duration
+	AwaitSetup    bool          // SetupTimeout has been set, so a dial waits for its link
 	Spin          time.Duration // zero is off
 	StallTimeout  time.Duration
 	AckTimeout    time.Duration // zero derives it from StallTimeout

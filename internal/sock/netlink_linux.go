@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/wire"
 )
 
 var native = binary.NativeEndian
@@ -110,7 +110,7 @@ const (
 
 // Owner returns the user whose process holds the TCP socket with these ends,
 // in this network namespace.
-func Owner(e fabric.Ends) (UID, error) {
+func Owner(e wire.Ends) (UID, error) {
 	body := make([]byte, diagRequestSize)
 	body[0], body[1] = family(e.Local.Addr()), unix.IPPROTO_TCP
 	native.PutUint32(body[4:], ^uint32(0)) // in any state

@@ -5,12 +5,11 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/go-rdma/rdma/internal/fabric"
 	"github.com/go-rdma/rdma/internal/reason"
 )
 
 // LinkIndex is the kernel's number for a network interface. Zero is none.
-type LinkIndex = fabric.LinkIndex
+type LinkIndex int
 
 // Protocol is what a flow carries.
 type Protocol uint8
@@ -85,12 +84,24 @@ type State struct {
 	QueueKnown    bool      // the kernel keeps it
 }
 
+// Target is where a dial goes, and how the routing table would get it there.
+type Target struct {
+	Addr   netip.AddrPort
+	Source netip.Addr
+	Local  bool // an address of this host
+	OnLink bool // reached without a router
+
+	SourceFixed bool      // the program chose Source
+	Link        LinkIndex // the interface that the route leaves by
+	ByRule      bool      // the route is not from the main table
+}
+
 // Route looks up how a TCP connection would reach addr.
-func Route(addr netip.AddrPort) (fabric.Target, error) { return RouteFrom(netip.AddrPort{}, addr) }
+func Route(addr netip.AddrPort) (Target, error) { return RouteFrom(netip.AddrPort{}, addr) }
 
 // RouteFrom is Route for a socket that is bound to source, if that is valid.
-func RouteFrom(source, addr netip.AddrPort) (fabric.Target, error) {
-	t := fabric.Target{Addr: addr, OnLink: true, Source: source.Addr(), SourceFixed: source.IsValid()}
+func RouteFrom(source, addr netip.AddrPort) (Target, error) {
+	t := Target{Addr: addr, OnLink: true, Source: source.Addr(), SourceFixed: source.IsValid()}
 	way, err := wayTo(source, addr)
 	if err != nil && t.SourceFixed {
 		way, err = wayTo(netip.AddrPort{}, addr) // a transparent proxy's source is not this host's

@@ -8,7 +8,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/wire"
 )
 
 // LongAgo is a deadline that interrupts a call at once.
@@ -18,8 +18,8 @@ var LongAgo = time.Unix(1, 0)
 type UID uint32
 
 // Ends returns a connection's addresses, with IPv4 addresses in their short form.
-func Ends(c net.Conn) fabric.Ends {
-	return fabric.Ends{Local: AddrPort(c.LocalAddr()), Remote: AddrPort(c.RemoteAddr())}
+func Ends(c net.Conn) wire.Ends {
+	return wire.Ends{Local: AddrPort(c.LocalAddr()), Remote: AddrPort(c.RemoteAddr())}
 }
 
 // AddrPort returns a TCP address with IPv4 in its short form, or the zero value
@@ -44,11 +44,24 @@ type Health struct {
 	// Unacked is the number of bytes written that the peer's kernel has not
 	// acknowledged, and still can.
 	Unacked int
-	// Silence is how long the peer has left transmissions unanswered. A peer
-	// that answers but does not read is not silent.
-	Silence time.Duration
-	// KeepAlive is how long keepalive lets an idle peer be silent; zero if it is off.
-	KeepAlive time.Duration
+	// InFlight means that some of those are on the network. Output that waits with none
+	// in flight waits for the peer to read.
+	InFlight bool
+}
+
+// Input is what a socket has for a read. Data comes first.
+type Input struct {
+	Data  bool
+	FIN   bool // or CloseRead, or a reset
+	Reset bool // or any other error that no call has taken yet
+}
+
+// Binding is the address of a TCP listener, as the kernel reports it.
+type Binding struct {
+	Addr   netip.AddrPort
+	V6Only bool
+	// OnFabric says that the address is on the RDMA network already, and is not mapped.
+	OnFabric bool
 }
 
 // Loopback returns the loopback address of IPv4 or of IPv6.

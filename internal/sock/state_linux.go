@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/wire"
 )
 
 // options reads a socket's options, and keeps the first error.
@@ -35,7 +35,7 @@ func (o *options) ip(name4, name6 int) int {
 	return o.number(unix.IPPROTO_IPV6, name6)
 }
 
-func (o *options) flow(e fabric.Ends) Flow {
+func (o *options) flow(e wire.Ends) Flow {
 	const ecnBits = 3
 	return Flow{
 		From: e.Local, To: e.Remote,
@@ -45,7 +45,7 @@ func (o *options) flow(e fabric.Ends) Flow {
 }
 
 // FlowOf returns the flow of a socket that is about to connect.
-func FlowOf(raw syscall.RawConn, e fabric.Ends) (f Flow, err error) {
+func FlowOf(raw syscall.RawConn, e wire.Ends) (f Flow, err error) {
 	o := options{v4: e.Remote.Addr().Is4()}
 	err = raw.Control(func(fd uintptr) {
 		o.fd = int(fd)

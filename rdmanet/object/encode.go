@@ -60,7 +60,7 @@ func (e *encoder) finish() {
 	for range filler {
 		e.out.byte(0)
 	}
-	e.out.flush()
+	e.out.finish()
 }
 
 // forget lets go of the present value.

@@ -6,8 +6,8 @@ import (
 	"net"
 	"slices"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/tap"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/ringio"
 )
 
 // input takes chunks from a connection's ring, or if it has none through a buffer.
@@ -15,7 +15,7 @@ import (
 // since a peer may be able to change the ring.
 type input struct {
 	conn       net.Conn
-	tap        tap.Tap
+	rings      ringio.Lender // nil for a connection that never has any
 	own, ahead []byte
 
 	buf     []byte
@@ -35,7 +35,7 @@ func (in *input) received() int64 { return in.past + int64(len(in.buf)) }
 // rest gives the ring back, with the bytes that have not been taken.
 func (in *input) rest() {
 	if in.lent {
-		in.tap.Discard(in.skipped + in.n)
+		in.rings.Discard(in.skipped + in.n)
 		in.left += len(in.buf) - in.n
 	}
 	if in.lent || in.n == len(in.buf) {
@@ -79,7 +79,7 @@ func (in *input) read(p []byte) int {
 
 // renew replaces buf, which has been used up, with at least one byte.
 func (in *input) renew() {
-	if in.rest(); in.tap != nil && in.have == 0 && in.borrow() {
+	if in.rest(); in.rings != nil && in.have == 0 && in.borrow() {
 		return
 	}
 	if in.own == nil {
@@ -89,9 +89,8 @@ func (in *input) renew() {
 }
 
 func (in *input) borrow() bool {
-	data, err := in.tap.Peek()
+	data, err := in.rings.Peek()
 	if in.check(err); data == nil {
-		in.tap = nil
 		return false
 	}
 	if in.lent, in.skipped = true, 0; in.left == 0 {
@@ -145,7 +144,7 @@ func (in *input) gather(p []byte) {
 		var n int
 		switch {
 		case in.n < len(in.buf):
-			n = fabric.Copy(p, in.buf[in.n:])
+			n = link.Copy(p, in.buf[in.n:])
 			in.n += n
 		case len(p) >= bulkSize:
 			in.rest()

@@ -4,8 +4,8 @@ import (
 	"encoding/binary"
 	"net"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/tap"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/ringio"
 )
 
 const (
@@ -17,7 +17,7 @@ const (
 // output fills a connection's ring with chunks, or if it has none a buffer.
 type output struct {
 	conn     net.Conn
-	tap      tap.Tap
+	rings    ringio.Lender // nil for a connection that never has any
 	own      []byte
 	preamble []byte // until it has been sent
 
@@ -33,6 +33,13 @@ type output struct {
 	runAt int
 
 	err error // of the connection
+}
+
+func ringsOf(c net.Conn) ringio.Lender {
+	if c, ok := c.(ringio.Conn); ok {
+		return c.Lender()
+	}
+	return nil
 }
 
 func (o *output) written() int64 { return o.sent + int64(o.n) }
@@ -54,9 +61,17 @@ func (o *output) flush() {
 		n += lengthSize
 	}
 	if lent {
-		o.tap.Commit(n)
+		o.rings.Commit(n)
 	} else if n > 0 {
 		o.write(chunk[:n])
+	}
+}
+
+// finish is flush for the end of a value, which then no longer needs this process.
+func (o *output) finish() {
+	lent := o.lent
+	if o.flush(); lent {
+		o.rings.Flush()
 	}
 }
 
@@ -93,16 +108,14 @@ func (o *output) drop() {
 // renew makes room for at least one byte.
 func (o *output) renew() {
 	o.flush()
-	if o.tap != nil && o.preamble == nil {
-		space, err := o.tap.Reserve()
+	if o.rings != nil && o.preamble == nil {
+		space, err := o.rings.Reserve()
 		switch o.check(err); {
 		case len(space) > lengthSize:
 			o.chunk, o.buf, o.lent = space, space[lengthSize:], true
 			return
 		case space != nil:
-			o.tap.Commit(0)
-		default:
-			o.tap = nil
+			o.rings.Commit(0)
 		}
 	}
 	o.chunk = o.ownChunk()
@@ -127,7 +140,7 @@ func (o *output) spill(p []byte) {
 		if o.n == len(o.buf) {
 			o.renew()
 		}
-		n := fabric.Copy(o.buf[o.n:], p)
+		n := link.Copy(o.buf[o.n:], p)
 		o.n, p = o.n+n, p[n:]
 	}
 }

@@ -8,8 +8,6 @@ import (
 	"reflect"
 	"sync"
 	"unsafe"
-
-	"github.com/go-rdma/rdma/internal/tap"
 )
 
 // Receiver receives the values of a [Sender]. It is safe for concurrent use, but
@@ -31,7 +29,7 @@ type Receiver[T any] struct {
 // It reads no byte beyond the value that it returns.
 func NewReceiver[T any](c net.Conn) *Receiver[T] {
 	r := &Receiver[T]{root: new(T)}
-	r.decoder.in = input{conn: c, tap: tap.Of(c)}
+	r.decoder.in = input{conn: c, rings: ringsOf(c)}
 	r.decoder.words = map[holding]unsafe.Pointer{}
 	r.decoder.references = map[uint64]*plan{}
 	r.decoder.bytePlan, _ = planOf(reflect.TypeFor[byte]())

@@ -7,8 +7,6 @@ import (
 	"reflect"
 	"sync"
 	"unsafe"
-
-	"github.com/go-rdma/rdma/internal/tap"
 )
 
 // Sender sends values of type T to a [Receiver]. It is safe for concurrent use,
@@ -34,7 +32,7 @@ func NewSender[T any](c net.Conn) *Sender[T] {
 	s := &Sender[T]{root: new(T)}
 	e, t := &s.encoder, reflect.TypeFor[T]()
 	e.name, e.root = t.String(), unsafe.Pointer(s.root)
-	e.out = output{conn: c, tap: tap.Of(c)}
+	e.out = output{conn: c, rings: ringsOf(c)}
 	e.tags.byWord, e.zones.numbers, e.apart = map[unsafe.Pointer]int{}, map[zone]int{}, map[*plan]bool{}
 	if e.plan, s.err = planOf(t); s.err == nil {
 		e.out.preamble, s.err = preamble(graphStream, e.catalog.describe(t))

@@ -7,16 +7,16 @@ import (
 	"net"
 	"os"
 	"slices"
-	"sync"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/object"
 	"github.com/go-rdma/rdma/rdmanet/rma"
@@ -70,7 +70,7 @@ func reflectIn(t *testing.T, c rdmanet.Conn, midway func()) {
 			want = newGraph(uint64(seed), scaled(n))
 			want.blob = testnet.Payload{Seed: uint64(n), Size: n << 10}.Bytes()
 		}
-		var sending sync.WaitGroup
+		var sending tasks.Group
 		sending.Go(func() { assert.NoError(t, s.Send(want)) })
 		if n == 3000 {
 			midway()
@@ -115,7 +115,7 @@ func TestALateOverlapOnEachTransport(t *testing.T) {
 		s, r := object.NewSender[*late](client), object.NewReceiver[*late](server)
 		for seed := range uint64(6) {
 			sent := &late{slices.Repeat([]string{string(testnet.Payload{Seed: seed, Size: 1000}.Bytes())}, 1<<(2*seed)), newKnot(seed, 20, 1)}
-			var sending sync.WaitGroup
+			var sending tasks.Group
 			sending.Go(func() { assert.NoError(t, s.Send(sent)) })
 			got := must(r.Receive())
 			sending.Wait()
@@ -179,7 +179,7 @@ func TestEveryPlaceInATinyRing(t *testing.T) {
 	client, server := testnet.New(testnet.SharedMemory(t).Host, config).Pair(t)
 	s, r := object.NewSender[[]byte](client), object.NewReceiver[[]byte](server)
 	value := func(i int) []byte { return testnet.Payload{Seed: uint64(i), Size: i % 101}.Bytes() }
-	var sending sync.WaitGroup
+	var sending tasks.Group
 	defer sending.Wait()
 	sending.Go(func() {
 		for i := range 10_000 {
@@ -196,7 +196,7 @@ func TestConcurrentSendsStayWhole(t *testing.T) {
 		client, server := n.Pair(t)
 		s, r := object.NewSender[*node](client), object.NewReceiver[*node](server)
 		shared := newGraph(5, 150)
-		var all sync.WaitGroup
+		var all tasks.Group
 		for range 8 {
 			all.Go(func() { assert.NoError(t, s.Send(shared)) })
 			all.Go(func() { assert.Empty(t, difference(shared, must(r.Receive()))) })
@@ -208,7 +208,7 @@ func TestConcurrentSendsStayWhole(t *testing.T) {
 func readFromRegion(t *testing.T, n testnet.Network) {
 	client, server := n.Pair(t)
 	var owner *rma.Endpoint
-	var greeting sync.WaitGroup
+	var greeting tasks.Group
 	greeting.Go(func() { owner = must(rma.NewEndpoint(t.Context(), server, nil)) })
 	reader := must(rma.NewEndpoint(t.Context(), client, nil))
 	greeting.Wait()

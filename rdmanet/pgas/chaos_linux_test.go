@@ -20,8 +20,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 )
@@ -183,7 +184,7 @@ func workerRole(args []string) error {
 	w.barrier()
 
 	var (
-		working             sync.WaitGroup
+		working             tasks.Group
 		hurry, broken, last atomic.Bool
 	)
 	pause := time.Duration(4+w.Size()) * 60 * time.Millisecond / time.Duration(scaled(24)) // so that large groups leave the processors some time
@@ -331,7 +332,7 @@ func TestOnlyRanksThatFailedAreNamed(t *testing.T) {
 		"all are stopped together":             {stopAll: true, killed: ranks{5}, reactions: []reaction{goesOn}},
 		"stops within the timeout":             {paused: ranks{0, 2}, killed: ranks{5}, reactions: []reaction{goesOn}},
 	}
-	var running sync.WaitGroup // they mostly wait, so all run at once however few processors there are
+	var running tasks.Group // they mostly wait, so all run at once however few processors there are
 	for i, name := range slices.Sorted(maps.Keys(plans)) {
 		p := plans[name]
 		p.job = job{

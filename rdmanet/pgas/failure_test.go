@@ -6,7 +6,6 @@ import (
 	"maps"
 	"runtime"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -14,8 +13,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 )
@@ -208,7 +208,7 @@ func TestABrokenConnectionLosesNoRank(t *testing.T) {
 	groups := groupHere(t, 2, pgas.Config{Connection: testnet.Config(rdmanet.TCP)})
 	word := pgas.WordAt[uint64](groups[1], groups[1].Starter(0))
 	var (
-		cutting sync.WaitGroup
+		cutting tasks.Group
 		enough  atomic.Bool
 	)
 	cutting.Go(func() {

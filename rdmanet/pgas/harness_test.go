@@ -11,7 +11,6 @@ import (
 	"os"
 	"slices"
 	"strconv"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -19,9 +18,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 )
@@ -274,7 +274,7 @@ func testTransports(m member) {
 // joinHere makes a group within this process. Each rank's error is in its place.
 func joinHere(t *testing.T, configs ...pgas.Config) ([]*pgas.Group, []error) {
 	groups, errs := make([]*pgas.Group, len(configs)), make([]error, len(configs))
-	var joining sync.WaitGroup
+	var joining tasks.Group
 	for i := range configs {
 		joining.Go(func() { groups[i], errs[i] = pgas.Join(t.Context(), &configs[i]) })
 	}
@@ -305,7 +305,7 @@ func groupHere(t *testing.T, size int, base pgas.Config) []*pgas.Group {
 }
 
 func onAll(groups []*pgas.Group, f func(*pgas.Group)) {
-	var all sync.WaitGroup
+	var all tasks.Group
 	for _, g := range groups {
 		all.Go(func() { f(g) })
 	}

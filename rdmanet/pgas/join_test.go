@@ -6,15 +6,15 @@ import (
 	"io"
 	"net"
 	"slices"
-	"sync"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 )
@@ -22,7 +22,7 @@ import (
 func TestOnlyMembersJoin(t *testing.T) {
 	leak.Check(t)
 	configs := configsFor(t, 2, pgas.Config{})
-	var founding sync.WaitGroup
+	var founding tasks.Group
 	founding.Go(func() {
 		_, errs := joinHere(t, configs[0])
 		assert.NoError(t, errs[0])
@@ -72,7 +72,7 @@ func TestJoinNoticesThatRankZeroHasGone(t *testing.T) {
 
 func TestJoinAgainAtTheSameRoot(t *testing.T) {
 	leak.Check(t)
-	var all sync.WaitGroup
+	var all tasks.Group
 	for _, config := range configsFor(t, 4, pgas.Config{JoinTimeout: testnet.Patience}) {
 		all.Go(func() {
 			for range 5 {

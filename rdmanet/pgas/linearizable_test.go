@@ -4,13 +4,13 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
-	"sync"
 	"testing"
 
 	"github.com/anishathalye/porcupine"
 	"github.com/stretchr/testify/assert"
 
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 )
 
@@ -30,7 +30,7 @@ func (m member) history(steps int, do func(*event, *rand.Rand)) []event {
 	log, destroy := shared(m, func() (*pgas.Vector[event], error) { return pgas.NewVector[event](m.ctx, m.Group, 0) }, pgas.OpenVector)
 	defer destroy()
 	now := func() int64 { return must(pgas.WordAt[int64](m.Group, blocks[0]).Add(1, pgas.None).Old(m.ctx)) }
-	var clients sync.WaitGroup
+	var clients tasks.Group
 	for client := range 2 {
 		clients.Go(func() {
 			id := 2*int(m.Rank()) + client

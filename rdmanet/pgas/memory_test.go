@@ -9,14 +9,14 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/go-rdma/rdma/internal/lab"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
@@ -237,7 +237,7 @@ func testRegisteredMemory(m member) {
 		assert.True(m, slices.Equal(payload(round, size), region.Bytes()))
 
 		// Reads go on while the owner unregisters and frees it.
-		var reading sync.WaitGroup
+		var reading tasks.Group
 		reading.Go(func() {
 			var err error
 			for b := make([]byte, 1000); err == nil; {

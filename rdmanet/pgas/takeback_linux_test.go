@@ -21,9 +21,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/pgas"
 	"github.com/go-rdma/rdma/rdmanet/rma"
@@ -137,7 +138,7 @@ func takeBack(t *testing.T, seed uint64, j job, here, there lab.Host, accessors 
 	}
 
 	var (
-		writing sync.WaitGroup
+		writing tasks.Group
 		enough  atomic.Bool
 		written uint64
 	)
@@ -238,7 +239,7 @@ func takeBackOften(t *testing.T, runs, lanes int, j job, here, there lab.Host) {
 	const batch = 30 // of runs that share processes
 	leak.Check(t)
 	var (
-		running sync.WaitGroup
+		running tasks.Group
 		mu      sync.Mutex
 		times   []time.Duration
 	)

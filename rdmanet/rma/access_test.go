@@ -5,13 +5,13 @@ import (
 	"math"
 	"math/rand/v2"
 	"runtime"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
@@ -51,7 +51,7 @@ func testManyGoroutinesBothWays(t *testing.T, n testnet.Network) {
 	const workers, pieces, piece = 8, 300, 1000
 	ctx := patient(t)
 	a, b := pair(t, n, nil)
-	var all sync.WaitGroup
+	var all tasks.Group
 	for side, e := range [][2]*rma.Endpoint{{a, b}, {b, a}} {
 		user, key := e[0], expose(t, e[1], allocate(t, workers*pieces*piece), rma.Read|rma.Write)
 		for w := range workers {

@@ -11,7 +11,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )

@@ -9,16 +9,16 @@ import (
 	"os"
 	"runtime"
 	"strconv"
-	"sync"
 	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
@@ -99,7 +99,7 @@ func testNeighboursInOneWord(t *testing.T, n testnet.Network) {
 	region := allocate(t, 8)
 	key := expose(t, owner, region, rma.Modify|rma.OffloadAtomics)
 	before := streamed(n)
-	var all sync.WaitGroup
+	var all tasks.Group
 	for w := range int64(4) {
 		all.Go(func() {
 			for range adds {

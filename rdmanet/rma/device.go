@@ -5,8 +5,8 @@ import (
 	"encoding/binary"
 	"sync"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/rc"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/link/rc"
 )
 
 const (
@@ -20,7 +20,7 @@ const (
 // device makes accesses with an RDMA card, on the connection's own queue pair.
 type device struct {
 	endpoint *Endpoint
-	link     *rc.OneSided
+	card     link.Card
 	name     string
 	atomics  bool // the card has them
 	stage    []byte
@@ -38,28 +38,27 @@ type device struct {
 }
 
 // newDevice returns nil if the endpoint has no card, or no pinned memory for one.
-func newDevice(e *Endpoint) *device {
-	link := e.tap.Link()
-	d := &device{endpoint: e, name: link.Traits().Device, pinned: map[*Region][]*registration{}}
-	if d.link = rc.OneSidedOf(link, d); d.link == nil {
+func newDevice(e *Endpoint, l *link.Link) *device {
+	d := &device{endpoint: e, name: e.Info().Device, pinned: map[*Region][]*registration{}}
+	if d.card = l.OpenCard(d); d.card == nil {
 		return nil
 	}
 	var err error
-	if d.stage, err = fabric.MapPages(rc.OneSidedSlots * stageSize); err != nil {
+	if d.stage, err = link.MapPages(link.CardSlots * stageSize); err != nil {
 		return nil
 	}
-	keys, err := d.link.Register(d.stage, rc.LocalAccess)
+	keys, err := d.card.Register(d.stage, rc.LocalAccess)
 	if err != nil {
-		fabric.UnmapPages(d.stage)
+		link.UnmapPages(d.stage)
 		return nil
 	}
-	d.stageKey, d.atomics = keys.Local, d.link.Limits().Atomics
+	d.stageKey, d.atomics = keys.Local, d.card.Limits().Atomics
 	return d
 }
 
 func (d *device) close() {
-	d.endpoint.tap.Link().Stop()
-	fabric.UnmapPages(d.stage)
+	d.card.Stop()
+	link.UnmapPages(d.stage)
 	d.pinning.Lock()
 	defer d.pinning.Unlock()
 	for r := range d.pinned {
@@ -93,7 +92,7 @@ func (d *device) expose(r *Region, rights Rights) *rc.Keys {
 }
 
 func (d *device) register(r *Region, access rc.Access) *rc.Keys {
-	keys, err := d.link.Register(r.memory.Bytes, access)
+	keys, err := d.card.Register(r.memory.Bytes, access)
 	if err != nil {
 		return nil
 	}
@@ -145,20 +144,20 @@ func (d *device) unpin(r *Region) {
 	defer d.pinning.Unlock()
 	for _, p := range d.pinned[r] {
 		if p.keys != nil {
-			d.link.Deregister(*p.keys)
+			d.card.Deregister(*p.keys)
 		}
 	}
 	delete(d.pinned, r)
 }
 
 func (d *device) stageOf(number uint) []byte {
-	return d.stage[number%rc.OneSidedSlots*stageSize:][:stageSize]
+	return d.stage[number%link.CardSlots*stageSize:][:stageSize]
 }
 
 // pump posts as many pieces as there is room for.
 func (d *device) pump() {
 	d.sends = d.sends[:0]
-	for d.waiting.len() > 0 && d.inFlight.len() < rc.OneSidedSlots {
+	for d.waiting.len() > 0 && d.inFlight.len() < link.CardSlots {
 		r := d.waiting.all()[0]
 		p, send := d.nextPiece(r, d.stageOf(d.posted))
 		if r.started == len(r.data) {
@@ -169,7 +168,7 @@ func (d *device) pump() {
 		d.sends = append(d.sends, send)
 	}
 	if len(d.sends) > 0 {
-		d.link.Post(d.sends)
+		d.card.Post(d.sends)
 	}
 }
 
@@ -192,7 +191,7 @@ func (d *device) nextPiece(r *Request, stage []byte) (piece, rc.Send) {
 	}
 	r.started += p.length
 	if send.Op = rc.OpRead; r.access == framePut {
-		send.Op, send.Inline = rc.OpWrite, p.length <= d.link.Limits().Inline
+		send.Op, send.Inline = rc.OpWrite, p.length <= d.card.Limits().Inline
 		if r.local == nil {
 			copy(send.Data, p.data())
 		}
@@ -200,7 +199,7 @@ func (d *device) nextPiece(r *Request, stage []byte) (piece, rc.Send) {
 	return p, send
 }
 
-// Completed implements rc.OneSidedHandler.
+// Completed implements link.CardHandler.
 func (d *device) Completed(n int) {
 	e := d.endpoint
 	e.mu.Lock()
@@ -232,7 +231,7 @@ func (d *device) Completed(n int) {
 	}
 }
 
-// Stopped implements rc.OneSidedHandler. The peer's agent takes over, except that
+// Stopped implements link.CardHandler. The peer's agent takes over, except that
 // an atomic that may have been made is never made again.
 func (d *device) Stopped() {
 	e := d.endpoint

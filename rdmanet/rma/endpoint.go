@@ -12,10 +12,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric/shm"
-	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/ringio"
 	"github.com/go-rdma/rdma/internal/spin"
-	"github.com/go-rdma/rdma/internal/tap"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -30,17 +29,15 @@ type Config struct {
 // Endpoint is one end of a connection. Its methods are safe for concurrent use.
 type Endpoint struct {
 	conn     net.Conn
-	tap      tap.Tap    // nil on TCP
-	files    *shm.Files // on shared memory
-	device   *device    // on RDMA
+	rings    ringio.Poller // nil for a connection that never has any
+	files    link.Files    // on shared memory
+	device   *device       // on RDMA
+	claimed  bool          // it has had a link
 	self     endpointID
 	peer     hello
 	handlers map[HandlerID]Handler
 
-	// Neither of these waits. The first is for the rings, and the second is nil
-	// for a connection that cannot be read in that way.
-	tryRead     func([]byte) (int, error)
-	readArrived func([]byte) int
+	tryRead func([]byte) (int, error) // polls the ring, bound once
 
 	announcing chan struct{} // an item for each exposure that the peer has yet to acknowledge
 
@@ -90,18 +87,15 @@ func Dial(ctx context.Context, address string, config *Config) (*Endpoint, error
 	return NewEndpoint(ctx, c, config)
 }
 
-// helloPatience bounds the wait for a peer that is no endpoint and says nothing.
-const helloPatience = 30 * time.Second
-
 // NewEndpoint takes over a connection whose other end does the same, and closes
 // it if that fails. One that comes straight from package rdmanet gives direct
 // access. Any other, such as TLS, works as TCP does.
 func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, error) {
 	e := &Endpoint{
-		conn: c, tap: tap.Of(c), self: endpointID(rand.Uint64() | 1),
+		conn: c, self: endpointID(rand.Uint64() | 1),
 		silent: make(chan struct{}), disconnected: make(chan struct{}), ended: make(chan struct{}),
 		windows: map[exposureID]*window{}, exposures: map[exposureID]*exposure{},
-		announcing: make(chan struct{}, shm.MaxUnclaimed-1), // and one for the access table
+		announcing: make(chan struct{}, link.MaxUnclaimed-1), // and one for the access table
 	}
 	if config != nil {
 		e.handlers = maps.Clone(config.Handlers)
@@ -110,13 +104,10 @@ func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, er
 	e.progress.rouse, e.output.run = make(chan struct{}, 1), e.output.drain
 	e.callbacks.init(callback.run)
 	e.active.init(e.runHandler)
-	if e.tap != nil {
-		e.progress.waiter = spin.NewWaiter(e.tap.Spin())
-		e.tryRead = func(p []byte) (int, error) { return e.tap.TryRead(p, pollCost), nil }
-		e.readArrived = func(p []byte) int { return e.tap.TryRead(p, 1) }
-		e.files, e.device = shm.FilesOf(e.tap.Link()), newDevice(e)
-	} else if socket, ok := c.(*net.TCPConn); ok {
-		e.readArrived = sock.ReaderOfArrived(socket)
+	if c, ok := c.(ringio.Conn); ok {
+		e.rings = c.Poller()
+		e.progress.waiter = spin.NewWaiter(e.rings.State().Spin)
+		e.tryRead = func(p []byte) (int, error) { return e.rings.TryRead(p, pollCost), nil }
 	}
 	if err := e.greet(ctx); err != nil {
 		e.end(err)
@@ -124,32 +115,6 @@ func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, er
 	}
 	go func() { e.end(e.progress.serve()) }()
 	return e, nil
-}
-
-func (e *Endpoint) greet(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, helloPatience)
-	defer cancel()
-	stop := context.AfterFunc(ctx, func() { _ = e.conn.SetDeadline(sock.LongAgo) })
-	mine := hello{id: e.self}
-	for id, handler := range e.handlers {
-		if handler != nil {
-			mine.handlers[id/8] |= 1 << (id % 8)
-		}
-	}
-	written := make(chan error, 1)
-	go func() { _, err := e.conn.Write(mine.encode()); written <- err }() // the connection may have no buffer
-	var theirs [helloSize]byte
-	_, err := io.ReadFull(e.conn, theirs[:])
-	if err == nil {
-		e.peer, err = decodeHello(&theirs)
-	}
-	if err == nil {
-		err = <-written
-	}
-	if !stop() {
-		return ctx.Err()
-	}
-	return err
 }
 
 // Info describes the connection under the endpoint.

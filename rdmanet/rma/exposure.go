@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric/rc"
-	"github.com/go-rdma/rdma/internal/fabric/shm"
+	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/memfd"
 )
 
 // exposure is a region as its owner has exposed it to one peer.
@@ -159,7 +159,7 @@ func (x *exposure) enter() error {
 }
 
 // share passes the region's file to a peer on shared memory that may have it.
-func (x *exposure) share() (file shm.FileID, ok bool) {
+func (x *exposure) share() (file memfd.ID, ok bool) {
 	e, r := x.endpoint, x.region
 	trusted := e.files != nil && x.rights&Guarded == 0 && (x.rights&MapAnyUser != 0 || e.files.SameUser())
 	// After a fence the file no longer holds all of the region.

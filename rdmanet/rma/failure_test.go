@@ -14,10 +14,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric/sim"
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
@@ -137,7 +137,7 @@ func TestBrokenPathLosesNoAccess(t *testing.T) {
 			ctx, network := patient(t), sim.Start(t, sim.Seeded(uint64(seed)))
 			near, settings := network.NewDevice(), testnet.SimSettings()
 			settings.StallTimeout = 100 * time.Millisecond
-			client, server := testnet.Between(testnet.SimFabric(near), testnet.SimFabric(network.NewDevice()), settings).Pair(t)
+			client, server := testnet.Between(testnet.SimTransport(near), testnet.SimTransport(network.NewDevice()), settings).Pair(t)
 			user, owner := endpoints(t, client, server, nil)
 			key, counter := expose(t, owner, allocate(t, 100_000), rma.Read|rma.Write), allocate(t, 8)
 			word := rma.AtomicAt[uint64](user, expose(t, owner, counter, rma.Modify).At(0))
@@ -199,7 +199,7 @@ func breakable(t *testing.T, seed uint64) (*sim.Device, testnet.Network) {
 	testnet.SharedMemory(t)
 	network := sim.Start(t, sim.Seeded(seed))
 	near := network.NewDevice()
-	return near, testnet.Between(testnet.SimFabric(near), testnet.SimFabric(network.NewDevice()), testnet.SimSettings())
+	return near, testnet.Between(testnet.SimTransport(near), testnet.SimTransport(network.NewDevice()), testnet.SimSettings())
 }
 
 func awaitMove(t *testing.T, all ...*rma.Endpoint) {

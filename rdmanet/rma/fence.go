@@ -4,10 +4,10 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
-	"github.com/go-rdma/rdma/internal/fabric/shm"
+	"github.com/go-rdma/rdma/internal/memfd"
+	"github.com/go-rdma/rdma/internal/tasks"
 )
 
 // A peer that is stopped in the middle of an access through its mapping will finish
@@ -78,13 +78,13 @@ func (r *Region) fence(fenced []pages) error {
 	r.mu.Lock()
 	exposures := slices.Collect(maps.Keys(r.exposures))
 	r.mu.Unlock()
-	var moves sync.WaitGroup
+	var moves tasks.Group
 	for _, x := range exposures {
 		moves.Go(func() { x.moveToAgent(fenced) })
 	}
 	moves.Wait()
 
-	end := shm.PageOf(int64(r.size)-1) + 1
+	end := memfd.PageOf(int64(r.size)-1) + 1
 	for _, p := range fenced {
 		if err := r.memory.Fence(p.first, min(p.end, end)); err != nil {
 			return err

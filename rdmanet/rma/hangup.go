@@ -8,8 +8,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/ringio"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/tap"
+	"github.com/go-rdma/rdma/rdmanet"
 )
 
 // maxLinger is how long a socket stays open after Close for a peer that does not
@@ -24,10 +25,13 @@ const maxLinger = time.Minute
 // because a caller that polls the rings sees only frames.
 func (e *Endpoint) hangUp() {
 	inner := underTLS(e.conn)
-	rings := tap.Of(inner)
-	if rings != nil && rings.OnRings() {
-		disconnect(e.conn) // rings deliver by themselves
-		return
+	socket, _ := inner.(*net.TCPConn)
+	if c, ok := inner.(ringio.Conn); ok {
+		state := c.Poller().State()
+		if socket = state.Lifeline; state.Writing && sock.HealthOf(socket).Unacked == 0 {
+			disconnect(e.conn) // a ring delivers by itself
+			return
+		}
 	}
 	said := make(chan struct{})
 	var unsaid []byte
@@ -40,16 +44,15 @@ func (e *Endpoint) hangUp() {
 		n, _ := e.conn.Write(unsaid)
 		unsaid = unsaid[n:]
 	}()
-	socket, _ := inner.(*net.TCPConn)
 	if runtime.GOOS != "linux" {
 		socket = nil // it cannot tell what is unacknowledged
 	}
 	switch {
-	case e.awaitPeer(socket, said) || rings != nil || !e.interrupt(said):
+	case e.awaitPeer(socket, said) || !e.interrupt(said):
 		disconnect(e.conn)
 		<-said
 	case socket != nil:
-		go linger(e.conn, socket)
+		go linger(e.conn, inner, socket)
 	default:
 		go lingerBlindly(e.conn, unsaid)
 	}
@@ -71,14 +74,15 @@ func (e *Endpoint) awaitPeer(socket *net.TCPConn, said <-chan struct{}) bool {
 		}
 		patience := silentPatience
 		if socket != nil {
-			unacked := sock.HealthOf(socket).Unacked
+			health := sock.HealthOf(socket)
+			unacked := health.Unacked
 			if unacked == 0 && said == nil {
 				return true
 			}
 			if unacked != last {
 				last, since = unacked, time.Now()
 			}
-			if sock.InFlight(socket) {
+			if health.InFlight {
 				patience = busyPatience
 			}
 		}
@@ -115,8 +119,10 @@ func lingerBlindly(c net.Conn, rest []byte) {
 }
 
 // linger closes c once the output of the socket under it is safe.
-func linger(c net.Conn, socket *net.TCPConn) {
-	_ = socket.CloseWrite()
+func linger(c, inner net.Conn, socket *net.TCPConn) {
+	if inner, ok := inner.(rdmanet.Conn); ok {
+		_ = inner.CloseWrite()
+	}
 	deadline := time.Now().Add(maxLinger)
 	for pause := time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
 		sock.Discard(socket)

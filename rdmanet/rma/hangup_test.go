@@ -8,16 +8,16 @@ import (
 	"crypto/x509"
 	"net"
 	"runtime"
-	"sync"
 	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric/sim"
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
@@ -120,7 +120,7 @@ func testCloseRevokes(t *testing.T, n testnet.Network) {
 		word := rma.AtomicAt[uint64](user, expose(t, owner, region, rma.Modify).At(0))
 		count, err := rma.View[atomic.Uint64](region, 0, 1)
 		require.NoError(t, err)
-		var adder sync.WaitGroup
+		var adder tasks.Group
 		adder.Go(func() {
 			var err error
 			for err == nil {

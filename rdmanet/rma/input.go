@@ -53,10 +53,10 @@ func (in *input) readOnce(read func([]byte) (int, error)) (n int, err error) {
 func (in *input) place() int {
 	in.placing.Lock()
 	defer in.placing.Unlock()
-	if in.endpoint.readArrived == nil || in.exposure.revoked.Load() {
+	if in.endpoint.rings == nil || in.exposure.revoked.Load() {
 		return 0
 	}
-	return in.endpoint.readArrived(in.target)
+	return in.endpoint.rings.TryRead(in.target, 1)
 }
 
 // awaitPlacing returns when no exposure that has been revoked is being read into.

@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"net"
-	"sync"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -21,7 +21,7 @@ type Listener struct {
 	ready   chan *Endpoint
 	ctx     context.Context // ends with the listener
 	cancel  context.CancelFunc
-	workers sync.WaitGroup
+	workers tasks.Group
 }
 
 // Listen listens on a TCP address, for clients on every transport.

@@ -1,6 +1,6 @@
 package rma
 
-import "github.com/go-rdma/rdma/internal/fabric"
+import "github.com/go-rdma/rdma/internal/link"
 
 // mappedResult is how far an access got through a mapping.
 type mappedResult uint8
@@ -34,7 +34,7 @@ func (e *Endpoint) copyAtOnce(kind frameKind, at *Addr, data []byte, r *Request)
 			to, from = from, to
 		}
 		if w.table.state(w.slot) == keyOpen {
-			fabric.Copy(to, from)
+			link.Copy(to, from)
 			result = finished
 		}
 		if !line.leave() && result == finished {
@@ -64,9 +64,9 @@ func (w *window) accessMapped(kind frameKind, offset int64, data []byte, word *w
 			return 0, result
 		}
 		if kind == framePut {
-			fabric.Copy(w.memory[offset:], part)
+			link.Copy(w.memory[offset:], part)
 		} else {
-			fabric.Copy(part, w.memory[offset:])
+			link.Copy(part, w.memory[offset:])
 		}
 		if !line.leave() {
 			return 0, interrupted

@@ -4,8 +4,8 @@ import (
 	"math"
 	"sync"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/shm"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/memfd"
 )
 
 // Peers choose how many windows there are, and how large. A process that has used up
@@ -44,15 +44,15 @@ func (e *Endpoint) onTable(h *header) error {
 	if e.files == nil || e.peerTable != nil {
 		return violation("it sent an access table twice, or without shared memory")
 	}
-	e.peerTable, _ = e.files.Map(shm.FileID(h.b), tableSize, true) // without it, nothing is mapped
+	e.peerTable, _ = e.files.Map(memfd.ID(h.b), tableSize, true) // without it, nothing is mapped
 	return nil
 }
 
 // mapWindow maps a window if it can. Otherwise the peer's agent stands in.
-func (e *Endpoint) mapWindow(w *window, id shm.FileID, s slot) {
+func (e *Endpoint) mapWindow(w *window, id memfd.ID, s slot) {
 	size := padded(int(w.size))
 	if e.peerTable == nil || s >= tableSlots || w.size > maxMappedBytes || !mappings.take(size) {
-		e.files.Decline(id)
+		_, _ = e.files.Map(id, 0, false) // which drops the descriptor
 		return
 	}
 	if memory, err := e.files.Map(id, size, w.rights.writes()); err == nil {
@@ -64,7 +64,7 @@ func (e *Endpoint) mapWindow(w *window, id shm.FileID, s slot) {
 
 func (w *window) unmap() {
 	if w.memory != nil {
-		fabric.UnmapPages(w.memory)
+		link.UnmapPages(w.memory)
 		w.memory = nil
 		mappings.give(padded(int(w.size)))
 	}

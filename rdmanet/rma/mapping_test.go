@@ -2,14 +2,14 @@ package rma_test
 
 import (
 	"context"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
@@ -41,7 +41,7 @@ func TestBurstOfExposuresIsAllMapped(t *testing.T) {
 	user, owner := pair(t, testnet.SharedMemory(t), nil)
 	region, ctx := allocate(t, 4096), patient(t)
 	keys := make([]rma.Key, 1000) // more than the peer holds unclaimed, or its socket unread
-	var burst sync.WaitGroup
+	var burst tasks.Group
 	for i := range keys {
 		burst.Go(func() {
 			var err error

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -56,8 +56,8 @@ const (
 
 func (o *output) send(f frame) {
 	f.length = uint32(len(f.payload))
-	if tap := o.endpoint.tap; tap != nil && !o.writing && o.endpoint.err == nil {
-		if f.encode(&o.head); tap.TryWrite(o.head[:], f.payload) {
+	if rings := o.endpoint.rings; rings != nil && !o.writing && o.endpoint.err == nil {
+		if f.encode(&o.head); rings.TryWrite(o.head[:], f.payload) {
 			o.retire(&f, nil)
 			return
 		}
@@ -136,7 +136,7 @@ func (o *output) takeBatch() (copies *[maxPiece]byte) {
 			if copies == nil {
 				copies, _ = replyCopies.Get().(*[maxPiece]byte)
 			}
-			f.payload = copies[used:][:fabric.Copy(copies[used:], f.payload)]
+			f.payload = copies[used:][:link.Copy(copies[used:], f.payload)]
 			used += len(f.payload)
 		}
 		o.batch = append(o.batch, o.queued.pop())

@@ -54,10 +54,12 @@ func (p *progress) serve() error {
 	}
 }
 
+func (e *Endpoint) canPoll() bool { return e.rings != nil && e.rings.State().Reading }
+
 // pollOnce does what can be done without blocking, and reports whether bytes came.
 func (p *progress) pollOnce() (advanced bool) {
 	e := p.endpoint
-	if e.tap == nil || !e.tap.OnRings() {
+	if !e.canPoll() {
 		return false
 	}
 	if !p.polled.Load() {
@@ -71,14 +73,14 @@ func (p *progress) pollOnce() (advanced bool) {
 			e.fail(err)
 		}
 	} else if e.device != nil {
-		e.device.link.Poll()
+		e.device.card.Poll()
 	}
 	return advanced
 }
 
 // wait returns when r is done, when ctx has ended, or for no reason.
 func (p *progress) wait(ctx context.Context, r *Request) {
-	if tap := p.endpoint.tap; tap == nil || !tap.OnRings() || !p.polling.TryLock() {
+	if !p.endpoint.canPoll() || !p.polling.TryLock() {
 		p.sleep(ctx, r)
 		return
 	}
@@ -103,7 +105,7 @@ func (p *progress) Ready(n int) bool {
 }
 
 // Polling implements spin.Poller.
-func (p *progress) Polling(on bool) { p.endpoint.tap.Link().Polling(on) }
+func (p *progress) Polling(on bool) { p.endpoint.rings.Polling(on) }
 
 // Park implements spin.Poller.
 func (p *progress) Park() { p.sleep(p.ctx, p.request) }

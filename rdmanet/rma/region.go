@@ -11,14 +11,15 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/go-rdma/rdma/internal/fabric/shm"
+	"github.com/go-rdma/rdma/internal/memfd"
+	"github.com/go-rdma/rdma/internal/tasks"
 )
 
 // Region is memory that can be exposed to peers. It is also the fastest place for
 // the local buffer of a large Put, Get or Send. It lies outside the Go heap, and
 // stays until it is closed.
 type Region struct {
-	memory *shm.Memory
+	memory *memfd.Memory
 	size   int
 	users  atomic.Int64 // the program, each exposure, and each put from it that is being written
 
@@ -43,7 +44,7 @@ func Allocate(size int) (*Region, error) {
 	if size <= 0 || size > math.MaxInt-wordSize {
 		return nil, fmt.Errorf("%w: a region of %d bytes; want at least one", ErrOutOfRange, size)
 	}
-	memory, err := shm.NewMemory(padded(size))
+	memory, err := memfd.New(padded(size))
 	if err != nil {
 		return nil, fmt.Errorf("rma: allocating %d bytes: %w", size, err)
 	}
@@ -76,7 +77,7 @@ func (r *Region) close() {
 	regions.remove(r)
 	ctx, cancel := context.WithTimeout(context.Background(), busyPatience)
 	defer cancel()
-	var revocations sync.WaitGroup
+	var revocations tasks.Group
 	for _, x := range exposures {
 		revocations.Go(func() { _ = x.revoke(ctx) })
 	}

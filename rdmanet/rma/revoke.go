@@ -3,8 +3,9 @@ package rma
 import (
 	"context"
 	"fmt"
-	"sync"
 	"time"
+
+	"github.com/go-rdma/rdma/internal/tasks"
 )
 
 var (
@@ -155,7 +156,7 @@ func (x *exposure) end() {
 
 // endAll ends exposures, and those that may have to wait side by side.
 func endAll(exposures []*exposure) {
-	var waiting sync.WaitGroup
+	var waiting tasks.Group
 	for _, x := range exposures {
 		if len(x.accesses()) == 0 {
 			x.end()
@@ -170,7 +171,7 @@ func endAll(exposures []*exposure) {
 func (x *exposure) unpin() {
 	x.unpinning.Do(func() {
 		if x.pinned != nil {
-			x.endpoint.device.link.Deregister(*x.pinned)
+			x.endpoint.device.card.Deregister(*x.pinned)
 		}
 		x.region.mu.Lock()
 		defer x.region.mu.Unlock()

@@ -12,8 +12,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
@@ -80,7 +81,7 @@ func testEveryoneWhoTakesBackWaits(t *testing.T, n testnet.Network) {
 		word := rma.AtomicAt[uint64](user, key.At(0))
 		_, err = word.Add(ctx, 1)
 		require.NoError(t, err)
-		var all sync.WaitGroup
+		var all tasks.Group
 		all.Go(func() {
 			for err == nil {
 				_, err = word.Add(ctx, 1)
@@ -230,7 +231,7 @@ func TestFenceLosesNothingOfOthers(t *testing.T) {
 
 			var stop atomic.Bool
 			var theirs, mine uint64
-			var busy sync.WaitGroup
+			var busy tasks.Group
 			busy.Go(func() {
 				for ; !stop.Load(); theirs++ {
 					_, err := rma.AtomicAt[uint64](user, key.At(0)).Add(ctx, 1)
@@ -292,7 +293,7 @@ func TestRDMAFencedRegionStaysALocalBuffer(t *testing.T) {
 	key := expose(t, owner, remote, allRights)
 	require.True(t, user.Direct(key))
 	var stop atomic.Bool
-	var busy sync.WaitGroup
+	var busy tasks.Group
 	exchange := func(seed int) {
 		copy(remote.Bytes(), payload(seed, size))
 		assert.NoError(t, outcome(ctx, func(r *rma.Request) error { return user.Get(local.Bytes(), key.At(0), r) }))

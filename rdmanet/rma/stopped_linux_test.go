@@ -7,7 +7,6 @@ import (
 	"math/rand/v2"
 	"os"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -16,9 +15,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/lab"
-	"github.com/go-rdma/rdma/internal/leak"
-	"github.com/go-rdma/rdma/internal/testnet"
+	"github.com/go-rdma/rdma/internal/tasks"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
@@ -104,7 +104,7 @@ func (s *takeBackRun) run(t *testing.T, seed uint64) {
 	require.NoError(t, err)
 	var ownAdds uint64
 	var ownerDone atomic.Bool
-	var owner sync.WaitGroup
+	var owner tasks.Group
 	owner.Go(func() {
 		for ; !ownerDone.Load(); time.Sleep(10 * time.Microsecond) {
 			for range 1000 {

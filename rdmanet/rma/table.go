@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/go-rdma/rdma/internal/fabric/shm"
+	"github.com/go-rdma/rdma/internal/memfd"
 )
 
 // accessTable lets an owner end a key on shared memory without a word from the
@@ -46,7 +46,7 @@ const (
 func (t *accessTable) state(s slot) keyState { return keyState(t.states[s].Load()) }
 
 // pages is a run of a region's pages.
-type pages struct{ first, end shm.Page }
+type pages struct{ first, end memfd.Page }
 
 func (p pages) overlaps(q pages) bool { return p.first < q.end && q.first < p.end }
 
@@ -67,15 +67,15 @@ type markLine struct {
 
 // markOf describes an access of 1 to maxPiece bytes.
 func markOf(s slot, offset int64, n int) mark {
-	first, last := shm.PageOf(offset), shm.PageOf(offset+int64(n)-1)
+	first, last := memfd.PageOf(offset), memfd.PageOf(offset+int64(n)-1)
 	return mark(s)<<44 | mark(first)<<8 | mark(last-first+1)
 }
 
 func (m mark) slot() slot { return slot(uint16(m >> 44)) }
 
 func (m mark) pages() pages {
-	first := shm.Page(m >> 8 & (1<<36 - 1))
-	return pages{first, first + shm.Page(uint8(m))}
+	first := memfd.Page(m >> 8 & (1<<36 - 1))
+	return pages{first, first + memfd.Page(uint8(m))}
 }
 
 // firstMark hashes the place of the caller's stack, so that goroutines seldom share a
@@ -108,7 +108,7 @@ func (l *markLine) leave() bool { return mark(l.Swap(0))&cut == 0 }
 // endpoints, at any time, so it has a lock of its own, which is taken last.
 type ownTable struct {
 	mu     sync.Mutex
-	memory *shm.Memory // nil before the first shared exposure, and after the endpoint's end
+	memory *memfd.Memory // nil before the first shared exposure, and after the endpoint's end
 	slots  map[exposureID]slot
 	spare  []slot
 }
@@ -118,7 +118,7 @@ func (e *Endpoint) shareTable() error {
 	if e.table.slots != nil {
 		return nil
 	}
-	memory, err := shm.NewMemory(tableSize)
+	memory, err := memfd.New(tableSize)
 	if err != nil {
 		return err
 	}

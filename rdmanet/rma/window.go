@@ -3,9 +3,9 @@ package rma
 import (
 	"math"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/fabric/rc"
-	"github.com/go-rdma/rdma/internal/fabric/shm"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/memfd"
 )
 
 // window is a region of the peer's, as this side can reach it.
@@ -40,7 +40,7 @@ func (e *Endpoint) onExpose(h *header) error {
 	case way == byCard && e.device != nil:
 		w.remote = &rc.Keys{Addr: rc.RemoteAddr(h.b), Remote: rc.RemoteKey(h.c)}
 	case way == byMemory && e.files != nil:
-		e.mapWindow(w, shm.FileID(h.b), slot(h.c))
+		e.mapWindow(w, memfd.ID(h.b), slot(h.c))
 	}
 	e.mapping.Lock()
 	e.windows[w.id], e.recent[w.id%recentWindows] = w, w
@@ -109,7 +109,7 @@ func (e *Endpoint) closeWindows() {
 	}
 	e.windows, e.recent = nil, [recentWindows]*window{}
 	if e.peerTable != nil {
-		fabric.UnmapPages(e.peerTable)
+		link.UnmapPages(e.peerTable)
 		e.peerTable = nil
 	}
 }

@@ -10,6 +10,8 @@ import (
 // Each side starts with a hello:
 //
 //	"RDMA-RMA" (8 bytes), version (1), zeros (7), endpoint id (8), a bit for each handler (32)
+//
+// Both then send a byte at a time, 1 while they wait for a link, until both have sent 0.
 const (
 	helloMagic   = "RDMA-RMA"
 	helloVersion = 2

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/go-rdma/rdma/internal/fabric/rc"
+	"github.com/go-rdma/rdma/internal/link/rc"
 )
 
 // wordOp is an atomic operation on a word of 4 or 8 bytes.

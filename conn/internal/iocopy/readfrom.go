@@ -25,6 +25,9 @@ type Sender interface {
 	Commit(n int)
 	// Block runs a call that may be slow. Other writes stay out, and Close does not.
 	Block(call func())
+	// SendFile has the kernel send up to limit bytes of a file, if the stream is a
+	// plain socket just now, and reports whether it is.
+	SendFile(file io.Reader, limit int64) (n int, done bool, err error)
 }
 
 // ReadFrom copies r to dst until io.EOF. If r is a file that can seek, or an
@@ -45,6 +48,16 @@ func ReadFrom(dst Sender, r io.Reader) (int64, error) {
 		limited := &io.LimitedReader{R: f, N: limit.N}
 		defer func() { limit.N = limited.N }()
 		src = source{Reader: limited, size: bufferSize, inPlace: k == stored, whole: k != generated}
+		if k != generated {
+			src.sendFile = func(dst Sender) (int, bool, error) {
+				if limited.N <= 0 {
+					return 0, true, io.EOF
+				}
+				n, done, err := dst.SendFile(limit.R, limited.N)
+				limited.N -= int64(n)
+				return n, done, err
+			}
+		}
 		src.unread = func(n int) error {
 			limited.N += int64(n)
 			return f.unread(n)
@@ -71,6 +84,8 @@ type source struct {
 	whole   bool // no other write may come between its bytes
 	// await, if set, waits until Read would not block, and reports whether it could.
 	await func() bool
+	// sendFile, if set, is tried first for each piece. It is called with the turn.
+	sendFile func(Sender) (n int, done bool, err error)
 	// unread, if set, gives back the last n bytes that were read.
 	unread func(n int) error
 }
@@ -89,8 +104,11 @@ func (s *source) copyTo(dst Sender) (total int64, err error) {
 	defer buffers.Put(buf)
 	for err == nil {
 		n, done := 0, false
+		if s.sendFile != nil {
+			n, done, err = s.sendFile(dst)
+		}
 		// The wait for input comes first, so that no other call waits behind it.
-		if s.inPlace && (s.await == nil || s.await()) {
+		if !done && s.inPlace && (s.await == nil || s.await()) {
 			n, done, err = s.readInPlace(dst)
 		}
 		if !done {

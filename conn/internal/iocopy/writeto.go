@@ -27,21 +27,22 @@ func WriteTo(w io.Writer, src Receiver, trusted bool) (total int64, err error) {
 	if k == direct && isStandard(w) {
 		return writeDirect(w, raw, src)
 	}
-	if trusted || isMemory(w) || k != other && isStandard(w) {
-		for err == nil {
-			var n int
-			n, err = src.Lend(w)
-			total += int64(n)
-		}
-		if !errors.Is(err, ErrNoRing) {
-			return total, ignoreEOF(err)
-		}
-	}
 	buf := getBuffer()
 	defer buffers.Put(buf)
-	// The wrapper hides any WriteTo of src. As on TCP, a ReadFrom of w is used.
-	n, err := io.CopyBuffer(w, struct{ io.Reader }{src}, buf[:pieceSize])
-	return total + n, err
+	if !trusted && !isMemory(w) && (k == other || !isStandard(w)) {
+		// The wrapper hides any WriteTo of src. As on TCP, a ReadFrom of w is used.
+		return io.CopyBuffer(w, struct{ io.Reader }{src}, buf[:pieceSize])
+	}
+	for err == nil {
+		var n int
+		if n, err = src.Lend(w); errors.Is(err, ErrNoRing) {
+			if n, err = src.Read(buf[:pieceSize]); n > 0 {
+				n, err = w.Write(buf[:n])
+			}
+		}
+		total += int64(n)
+	}
+	return total, ignoreEOF(err)
 }
 
 func isMemory(w io.Writer) bool {

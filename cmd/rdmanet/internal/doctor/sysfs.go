@@ -6,7 +6,7 @@ import (
 	"path"
 	"strings"
 
-	"github.com/go-rdma/rdma/internal/fabric/rdma"
+	"github.com/go-rdma/rdma/internal/link/rdma/provider"
 	"github.com/go-rdma/rdma/internal/reason"
 )
 
@@ -70,7 +70,7 @@ func readNames(root fs.FS, dir string) []string {
 
 func readDevices(root fs.FS, allowed []string) []device {
 	class, _ := fs.Sub(root, classDir) // the name is valid
-	faults := rdma.Faults(class, allowed)
+	faults := provider.Faults(class, allowed)
 	nodes := make(map[string]string)
 	for _, node := range readNames(root, "sys/class/infiniband_verbs") {
 		nodes[readText(root, "sys/class/infiniband_verbs/"+node+"/ibdev")] = node

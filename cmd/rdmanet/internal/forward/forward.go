@@ -7,9 +7,10 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/go-rdma/rdma/internal/tasks"
 )
 
 // Config describes a forwarder.
@@ -28,7 +29,7 @@ type Forwarder struct {
 	closing   chan struct{} // closed when Shutdown begins
 	accepting chan struct{} // closed when no connection can be added
 	abort     context.CancelFunc
-	relays    sync.WaitGroup
+	relays    tasks.Group
 	open      atomic.Int64
 	aborted   atomic.Int64
 }

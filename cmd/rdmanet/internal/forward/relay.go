@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/go-rdma/rdma/internal/tasks"
 )
 
 // grace is how long the last bytes from a failed connection may stand still on
@@ -49,7 +51,7 @@ func relay(ctx context.Context, a, b *end) error {
 			_ = to.conn.SetReadDeadline(time.Now()) // nobody is left to take its bytes
 		}
 	}
-	var back sync.WaitGroup
+	var back tasks.Group
 	back.Go(func() { run(a, b) })
 	run(b, a)
 	back.Wait()

@@ -1,6 +1,0 @@
-//go:build !amd64 || race
-
-package fabric
-
-// Copy is the built-in copy, which the race detector can follow.
-func Copy(dst, src []byte) int { return copy(dst, src) }

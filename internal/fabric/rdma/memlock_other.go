@@ -1,5 +1,0 @@
-//go:build !linux
-
-package rdma
-
-func checkMemlock() error { return nil }

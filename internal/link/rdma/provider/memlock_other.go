@@ -1,0 +1,5 @@
+//go:build !linux
+
+package provider
+
+func checkMemlock() error { return nil }

@@ -1,0 +1,173 @@
+package provider
+
+import (
+	"fmt"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+
+	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/verbs"
+)
+
+// inlineSizes are asked for in turn, since a device's limit cannot be queried.
+var inlineSizes = [...]int{64, 48, 0}
+
+// queuePair implements [rc.QueuePair].
+type queuePair struct {
+	manager  *manager
+	id       *verbs.ID
+	options  rc.Options
+	incoming bool            // it came from Accept
+	loopback bool            // a loopback address was dialed
+	offered  verbs.ReadDepth // by the dialer, if incoming
+	intro    []byte          // the same
+
+	// Fixed once the route is known.
+	local, remote netip.AddrPort
+	deviceName    string
+	mtu           int
+
+	// Made by Create and Register.
+	device   *device
+	queue    *queue
+	seat     seat
+	domain   *verbs.ProtectionDomain
+	native   *verbs.QueuePair
+	regions  regions
+	sends    *verbs.SendList
+	receives *verbs.ReceiveList
+
+	answered    bool // the request has been accepted or rejected
+	established atomic.Bool
+	steps       chan verbs.Event // the events of a set-up that goes well
+	failed      chan struct{}    // closed when err is set
+
+	mu      sync.Mutex // held while handler.Fail runs
+	err     error
+	handler rc.Handler // nil before Create, and once Destroy has begun
+}
+
+func newQueuePair(m *manager, id *verbs.ID, o rc.Options) *queuePair {
+	return &queuePair{manager: m, id: id, options: o, steps: make(chan verbs.Event, 1), failed: make(chan struct{})}
+}
+
+// notePath leaves out zones, which mean nothing to the peer.
+func (qp *queuePair) notePath(port verbs.PortInfo) {
+	unzoned := func(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().WithZone(""), a.Port()) }
+	qp.local, qp.remote = unzoned(qp.id.LocalAddr()), unzoned(qp.id.RemoteAddr())
+	qp.deviceName = qp.id.Context().Name()
+	if qp.mtu = qp.id.PathMTU(); qp.mtu == 0 {
+		qp.mtu = port.MTU
+	}
+}
+
+func (qp *queuePair) Addrs() (local, remote netip.AddrPort) { return qp.local, qp.remote }
+
+func (qp *queuePair) Device() string { return qp.deviceName }
+
+// Create leaves what it has made to Destroy, even when it fails.
+func (qp *queuePair) Create(depth rc.Depth, h rc.Handler) (_ rc.Limits, err error) {
+	if depth.Send < 1 || depth.Receive < 1 {
+		return rc.Limits{}, reason.New(reason.SetupFailed, fmt.Sprintf("queues of depth %v", depth))
+	}
+	qp.mu.Lock()
+	qp.handler, err = h, qp.err
+	qp.mu.Unlock()
+	if err != nil {
+		return rc.Limits{}, err
+	}
+	if qp.device, err = holdDevice(qp.id.Context()); err != nil {
+		return rc.Limits{}, err
+	}
+	if qp.queue, err = qp.device.reserve(qp.manager.provider, depth.Send+depth.Receive); err != nil {
+		return rc.Limits{}, err
+	}
+	qp.seat = qp.queue.seat(qp, h, depth.Send+depth.Receive)
+	if err := qp.createNative(depth); err != nil {
+		return rc.Limits{}, explainPinning("making a queue pair on "+qp.deviceName, err)
+	}
+	qp.device.watch(qp)
+	return rc.Limits{Inline: qp.native.Capacity().Inline, MTU: qp.mtu, Atomics: qp.device.limits.Atomicity != verbs.AtomicityNone}, nil
+}
+
+func (qp *queuePair) createNative(depth rc.Depth) (err error) {
+	if qp.sends, err = verbs.NewSendList(min(depth.Send, usualBatch)); err != nil {
+		return err
+	}
+	if qp.receives, err = verbs.NewReceiveList(depth.Receive); err != nil {
+		return err
+	}
+	if qp.domain, err = qp.device.context.NewProtectionDomain(); err != nil {
+		return err
+	}
+	for _, inline := range inlineSizes {
+		qp.native, err = qp.id.NewQueuePair(verbs.QueuePairConfig{
+			Domain: qp.domain, SendCompletions: qp.queue.native, ReceiveCompletions: qp.queue.native,
+			Capacity: verbs.Capacity{Sends: depth.Send, Receives: depth.Receive, Inline: inline},
+		})
+		if err == nil {
+			break
+		}
+	}
+	return err
+}
+
+// fail records the first failure and tells the handler.
+func (qp *queuePair) fail(err error) {
+	qp.mu.Lock()
+	defer qp.mu.Unlock()
+	if qp.err != nil {
+		return
+	}
+	qp.err = err
+	close(qp.failed)
+	if qp.handler != nil {
+		qp.handler.Fail(err)
+	}
+}
+
+func (qp *queuePair) hasFailed() bool {
+	select {
+	case <-qp.failed:
+		return true
+	default:
+		return false
+	}
+}
+
+// Destroy ignores errors: they come from a device that is gone, and the kernel
+// has then freed what the calls would free.
+func (qp *queuePair) Destroy() {
+	qp.mu.Lock()
+	qp.handler = nil
+	qp.mu.Unlock()
+	qp.Reject(reason.Busy) // if it is a request without an answer
+	if qp.native != nil {
+		_ = qp.id.Disconnect()
+		// Some providers discard a queue pair's completions along with it.
+		qp.queue.drain()
+		qp.device.unwatch(qp)
+		_ = qp.native.Close()
+	}
+	if qp.queue != nil {
+		// Others keep them, and they take up room until they are polled.
+		qp.queue.drain()
+		qp.device.giveBack(qp.queue, qp.queue.vacate(qp.seat))
+	}
+	qp.regions.close()
+	if qp.domain != nil {
+		_ = qp.domain.Close()
+	}
+	if qp.sends != nil {
+		_ = qp.sends.Close()
+	}
+	if qp.receives != nil {
+		_ = qp.receives.Close()
+	}
+	if qp.device != nil {
+		qp.device.release()
+	}
+	qp.manager.closeID(qp.id)
+}

@@ -1,0 +1,76 @@
+package provider
+
+import (
+	"fmt"
+	"sync"
+
+	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/verbs"
+)
+
+// regions are the registrations of a queue pair.
+type regions struct {
+	// mu is held during the native calls, so that whoever returns from ending
+	// a registration knows that it has ended.
+	mu     sync.Mutex
+	open   map[rc.Keys]*verbs.MemoryRegion
+	closed bool
+}
+
+func rights(access rc.Access) verbs.Access {
+	all := verbs.AccessLocalWrite
+	if access&rc.RemoteWrite != 0 {
+		all |= verbs.AccessRemoteWrite
+	}
+	if access&rc.RemoteRead != 0 {
+		all |= verbs.AccessRemoteRead
+	}
+	if access&rc.RemoteAtomic != 0 {
+		all |= verbs.AccessRemoteAtomic
+	}
+	return all
+}
+
+func (qp *queuePair) Register(mem []byte, access rc.Access) (rc.Keys, error) {
+	r := &qp.regions
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return rc.Keys{}, reason.New(reason.PathFailed, "the queue pair was destroyed")
+	}
+	region, err := qp.domain.Register(mem, rights(access))
+	if err != nil {
+		return rc.Keys{}, explainPinning(fmt.Sprintf("pinning %d bytes", len(mem)), err)
+	}
+	keys := rc.Keys{
+		Local:  rc.LocalKey(region.LocalKey()),
+		Remote: rc.RemoteKey(region.RemoteKey()),
+		Addr:   rc.RemoteAddr(region.RemoteAddr()),
+	}
+	if r.open == nil {
+		r.open = make(map[rc.Keys]*verbs.MemoryRegion)
+	}
+	r.open[keys] = region
+	return keys, nil
+}
+
+func (qp *queuePair) Deregister(keys rc.Keys) {
+	r := &qp.regions
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if region := r.open[keys]; region != nil {
+		delete(r.open, keys)
+		_ = region.Close() // fails only if the device is gone
+	}
+}
+
+// close ends all registrations and refuses new ones.
+func (r *regions) close() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, region := range r.open {
+		_ = region.Close()
+	}
+	r.open, r.closed = nil, true
+}

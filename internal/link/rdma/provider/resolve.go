@@ -1,0 +1,77 @@
+package provider
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/verbs"
+)
+
+// resolveTimeout is the kernel's limit for each step. A context may be shorter.
+const resolveTimeout = 5 * time.Second
+
+// Resolve implements [rc.Provider].
+func (p *Provider) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, o rc.Options) (rc.QueuePair, error) {
+	m, err := p.holdManager(o.Devices)
+	if err != nil {
+		return nil, err
+	}
+	defer m.release()
+
+	var id *verbs.ID
+	var port verbs.PortInfo
+	target := remote.Addr().Unmap()
+	loopback := target.IsLoopback() || target.IsUnspecified()
+	switch {
+	case loopback:
+		if id, err = m.bindHome(target.Is4(), o); err == nil {
+			remote = netip.AddrPortFrom(id.LocalAddr().Addr(), remote.Port())
+		}
+	case source.IsValid() && !source.IsUnspecified() && !source.IsLoopback():
+		id, port, err = m.bindToPort(netip.AddrPortFrom(source, 0), o)
+	default:
+		id, err = m.newID()
+	}
+	if err != nil {
+		return nil, err
+	}
+	qp := newQueuePair(m, id, o)
+	qp.loopback = loopback
+	m.own(id, qp)
+	if err := qp.resolve(ctx, remote, port); err != nil {
+		qp.Destroy()
+		why := reason.Of(err)
+		return nil, reason.Wrap(why.Code, fmt.Sprintf("finding an RDMA route to %v", remote.Addr()), why.Cause)
+	}
+	return qp, nil
+}
+
+// resolve finds the path. The port is the zero value unless the ID is bound to it.
+func (qp *queuePair) resolve(ctx context.Context, remote netip.AddrPort, port verbs.PortInfo) (err error) {
+	if err := qp.id.ResolveAddr(remote, resolveTimeout); err != nil {
+		return explain("resolving the address", err, reason.NoRoute)
+	}
+	if _, err := qp.await(ctx, verbs.EventAddrResolved); err != nil {
+		return err
+	}
+	if port.State != verbs.PortActive {
+		if port, err = usable(qp.id, qp.options); err != nil {
+			return err
+		}
+	}
+	if err := qp.tune(); err != nil {
+		return err
+	}
+	if err := qp.id.ResolveRoute(resolveTimeout); err != nil {
+		return explain("resolving the route", err, reason.NoRoute)
+	}
+	if _, err := qp.await(ctx, verbs.EventRouteResolved); err != nil {
+		return err
+	}
+	qp.notePath(port)
+	return nil
+}

@@ -1,0 +1,245 @@
+package shm
+
+import (
+	"encoding/binary"
+	"errors"
+	"math"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/memfd"
+	"github.com/go-rdma/rdma/internal/wire"
+	"github.com/go-rdma/rdma/ringbuf"
+)
+
+// A chunk is one memfd, with slots for links of one size. It holds a ready word for
+// each side and each linksPerWord slots, a board for each slot, and then, each on its
+// own pages, the ring that the client writes and the server's for each slot.
+const (
+	linksPerWord = 32
+	// Each chunk has three times the slots of those before it, so that a peer takes few
+	// mappings. Only pages that are in use take memory.
+	firstSlots = 64
+	maxSlots   = 4096
+	// maxChunkBytes bounds the rings of a chunk that has more than one slot.
+	maxChunkBytes = min(4<<30, math.MaxInt/32+1)
+)
+
+type chunkID uint32
+
+type chunk struct {
+	id     chunkID
+	size   ringbuf.Size
+	memory []byte
+	ready  [][2]line // by the role that is to wake
+	boards []board
+	rings  []byte
+	links  []atomic.Pointer[driver]
+	used   int // slots that have been handed out at least once
+}
+
+func ringBytes(size ringbuf.Size) int { return max(int(size), os.Getpagesize()) }
+
+func words(slots int) int { return (slots + linksPerWord - 1) / linksPerWord }
+
+func headerBytes(slots int) int {
+	n, page := words(slots)*int(unsafe.Sizeof([2]line{}))+slots*int(unsafe.Sizeof(board{})), os.Getpagesize()
+	return (n + page - 1) / page * page
+}
+
+func chunkBytes(size ringbuf.Size, slots int) int {
+	return headerBytes(slots) + slots*2*ringBytes(size)
+}
+
+func newChunk(id chunkID, size ringbuf.Size, slots int, memory []byte) *chunk {
+	c := &chunk{id: id, size: size, memory: memory, rings: memory[headerBytes(slots):], links: make([]atomic.Pointer[driver], slots)}
+	c.ready = unsafe.Slice((*[2]line)(unsafe.Pointer(&memory[0])), words(slots))
+	c.boards = unsafe.Slice((*board)(unsafe.Pointer(&memory[len(c.ready)*int(unsafe.Sizeof(c.ready[0]))])), slots)
+	return c
+}
+
+// ring returns the pages that one role writes in a slot.
+func (c *chunk) ring(slot int, r role) []byte {
+	n := ringBytes(c.size)
+	return c.rings[(2*slot+int(r))*n:][:n:n]
+}
+
+// place is where a link lies, and its number in the session.
+type place struct {
+	chunk chunkID
+	slot  uint32
+	link  wire.LinkID
+}
+
+func (p place) token() (t wire.Token) {
+	_, _ = binary.Encode(t[:], binary.BigEndian, [3]uint32{uint32(p.chunk), p.slot, uint32(p.link)})
+	return t
+}
+
+func placeOf(t wire.Token) place {
+	word := binary.BigEndian.Uint32
+	return place{chunk: chunkID(word(t[:])), slot: word(t[4:]), link: wire.LinkID(word(t[8:]))}
+}
+
+// arena is the memory of a session's links. The server makes it and hands out its
+// slots. It is unmapped when the session is closed and the last link freed.
+type arena struct {
+	session *session
+
+	mu     sync.Mutex
+	chunks []*chunk
+	freed  map[ringbuf.Size][]place // by this side, the oldest first
+	last   wire.LinkID
+	live   int
+	closed bool
+}
+
+// nextSlots returns how many slots the next chunk of a size has.
+func (a *arena) nextSlots(size ringbuf.Size) (slots int) {
+	for _, c := range a.chunks {
+		if c.size == size {
+			slots += 3 * len(c.links)
+		}
+	}
+	return max(1, min(max(slots, firstSlots), maxSlots, maxChunkBytes/(2*ringBytes(size))))
+}
+
+func (a *arena) allocate(spec link.Spec) (place, *link.Link, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.closed {
+		return place{}, nil, net.ErrClosed
+	}
+	p, err := a.findSlot(spec.Size)
+	if err != nil {
+		return place{}, nil, err
+	}
+	a.last++
+	p.link = a.last
+	return p, a.open(spec, p), nil
+}
+
+func (a *arena) findSlot(size ringbuf.Size) (place, error) {
+	if freed := a.freed[size]; len(freed) > 0 {
+		p := freed[0]
+		if a.freed[size] = freed[1:]; a.chunks[p.chunk].boards[p.slot].reuse() {
+			return p, nil
+		}
+		a.freed[size] = append(a.freed[size], p) // the client still has it
+	}
+	for _, c := range a.chunks {
+		if c.size == size && c.used < len(c.links) {
+			c.used++
+			return place{chunk: c.id, slot: uint32(c.used - 1)}, nil
+		}
+	}
+	slots := a.nextSlots(size)
+	m, err := memfd.New(chunkBytes(size, slots))
+	if err != nil {
+		return place{}, err
+	}
+	if err := m.Lend(true, func(fd int) error {
+		return a.session.sendFile(wire.Message{Kind: wire.Chunk, Ring: size, Count: uint32(slots)}, fd)
+	}); err != nil {
+		m.Free()
+		return place{}, err
+	}
+	m.CloseFile()
+	c := newChunk(chunkID(len(a.chunks)), size, slots, m.Bytes)
+	a.chunks, c.used = append(a.chunks, c), 1
+	return place{chunk: c.id}, nil
+}
+
+// maxChunks is far more than a session needs: one for each 4,096 links, and a few for
+// each size. It keeps a server from using up its client's address space.
+const maxChunks = 256
+
+// receive maps the server's next chunk.
+func (a *arena) receive(m wire.Message, fd int) error {
+	if fd == noFile {
+		return os.NewSyscallError("receiving the peer's memory", unix.EMFILE)
+	}
+	defer func() { _ = unix.Close(fd) }()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	slots := a.nextSlots(m.Ring)
+	if a.session.role != client || a.closed || int(m.Count) != slots || len(a.chunks) == maxChunks {
+		return errors.New("the peer sent memory that was not due")
+	}
+	memory, err := memfd.Map(fd, chunkBytes(m.Ring, slots), true)
+	if err == nil {
+		a.chunks = append(a.chunks, newChunk(chunkID(len(a.chunks)), m.Ring, slots, memory))
+	}
+	return err
+}
+
+func (a *arena) join(spec link.Spec, p place) (*link.Link, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.closed {
+		return nil, net.ErrClosed
+	}
+	if uint64(p.chunk) < uint64(len(a.chunks)) {
+		if c := a.chunks[p.chunk]; c.size == spec.Size && uint64(p.slot) < uint64(len(c.links)) && c.links[p.slot].Load() == nil {
+			return a.open(spec, p), nil
+		}
+	}
+	return nil, errors.New("the peer offered a link that is not in its arena")
+}
+
+func (a *arena) open(spec link.Spec, p place) *link.Link {
+	c, slot, r := a.chunks[p.chunk], int(p.slot), a.session.role
+	d := &driver{arena: a, chunk: c, place: p, failed: spec.Failed, board: &c.boards[slot]}
+	d.mine, d.theirs = &d.board.sides[r], &d.board.sides[1-r]
+	c.links[slot].Store(d)
+	a.live++
+	return &link.Link{
+		Driver: d, Out: c.ring(slot, r)[:c.size], In: c.ring(slot, 1-r)[:c.size], Chunk: copyChunk, PollCost: 1,
+		Trim:      trim,
+		OpenFiles: func() link.Files { return a.session.openFiles(p.link) },
+	}
+}
+
+func trim(ring []byte) { _ = unix.Madvise(ring[:cap(ring)], unix.MADV_REMOVE) }
+
+// free gives up this side's use of a slot.
+func (a *arena) free(d *driver) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	slot := int(d.place.slot)
+	d.chunk.links[slot].Store(nil)
+	d.board.free(a.session.role, func() {
+		trim(d.chunk.ring(slot, client))
+		trim(d.chunk.ring(slot, server))
+	})
+	if a.session.role == server {
+		if a.freed == nil {
+			a.freed = map[ringbuf.Size][]place{}
+		}
+		a.freed[d.chunk.size] = append(a.freed[d.chunk.size], d.place)
+	}
+	a.live--
+	a.unmapIfDone()
+}
+
+func (a *arena) close() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.closed = true
+	a.unmapIfDone()
+}
+
+func (a *arena) unmapIfDone() {
+	if a.closed && a.live == 0 {
+		for _, c := range a.chunks {
+			link.UnmapPages(c.memory)
+		}
+		a.chunks = nil
+	}
+}

@@ -1,0 +1,303 @@
+package shm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/wire"
+)
+
+type role uint8
+
+const (
+	client role = iota
+	server
+)
+
+// socket is a Unix stream socket in Go's poller.
+type socket interface {
+	io.WriteCloser
+	syscall.Conn
+	SetReadDeadline(time.Time) error
+}
+
+// session implements [link.Channel]. Doorbells, chunks and files travel on its socket
+// too, and are dealt with as they are read.
+type session struct {
+	socket socket
+	raw    syscall.RawConn
+	role   role
+	peer   unix.Ucred
+	arena  arena
+	close  sync.Once
+
+	sending  sync.Mutex
+	out      []byte // what the socket has had no room for
+	flushing bool
+
+	reading  sync.Mutex
+	in       [32 * wire.MessageSize]byte
+	have     int
+	passed   []int // descriptors whose messages have not been read to their end
+	inbox    []wire.Message
+	err      error
+	files    map[wire.LinkID]*files
+	readSome func(fd uintptr) bool
+}
+
+func adopt(fd int) (*link.Session, error) {
+	if err := takeDescriptor(); err != nil {
+		_ = unix.Close(fd)
+		return nil, err
+	}
+	return newSession(os.NewFile(uintptr(fd), "door"), client), nil
+}
+
+func newSession(c socket, r role) *link.Session {
+	s := &session{socket: c, role: r, peer: unix.Ucred{Uid: ^uint32(0)}, files: map[wire.LinkID]*files{}}
+	s.arena.session = s
+	s.raw, _ = c.SyscallConn() // fails for a nil socket only
+	_ = s.raw.Control(func(fd uintptr) {
+		if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+			s.peer = *peer
+		}
+	})
+	s.readSome = func(fd uintptr) bool {
+		s.reading.Lock()
+		defer s.reading.Unlock()
+		s.drain(int(fd))
+		return len(s.inbox) > 0 || s.err != nil
+	}
+	// The identity is the same for every session, since a relay does not get past VerifyPeer.
+	return &link.Session{Channel: s, Identity: []byte("shm"), OwnerChecked: true}
+}
+
+func (s *session) Send(messages ...wire.Message) {
+	s.sending.Lock()
+	defer s.sending.Unlock()
+	for i := range messages {
+		s.out = messages[i].Append(s.out)
+	}
+	switch {
+	case len(s.out) > link.MaxBacklog:
+		s.out = nil
+		go s.fail(link.ErrBacklog)
+	case s.flushing:
+	case s.raw.Control(func(fd uintptr) { s.flushing = !s.flush(fd) }) != nil:
+		s.out = nil
+	case s.flushing:
+		go s.flushLater()
+	}
+}
+
+// flush reports whether nothing is left to send. An error is for Receive to find.
+func (s *session) flush(fd uintptr) bool {
+	n, err := unix.SendmsgN(int(fd), s.out, nil, nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
+	switch {
+	case errors.Is(err, unix.EAGAIN):
+		return false
+	case err == nil && n < len(s.out):
+		s.out = s.out[n:]
+		return false
+	case err != nil:
+		_ = unix.Shutdown(int(fd), unix.SHUT_RDWR)
+	}
+	if s.out = s.out[:0]; cap(s.out) > len(s.in) {
+		s.out = nil
+	}
+	return true
+}
+
+func (s *session) flushLater() {
+	_ = s.raw.Write(func(fd uintptr) bool {
+		s.sending.Lock()
+		defer s.sending.Unlock()
+		s.flushing = !s.flush(fd)
+		return !s.flushing
+	})
+}
+
+var errNoRoom = reason.New(reason.Busy, "the peer is behind in reading its session")
+
+// sendFile sends a message with a descriptor, or neither.
+func (s *session) sendFile(m wire.Message, fd int) (err error) {
+	s.sending.Lock()
+	defer s.sending.Unlock()
+	if s.flushing {
+		return errNoRoom
+	}
+	closed := s.raw.Control(func(socket uintptr) {
+		err = unix.Sendmsg(int(socket), m.Append(nil), unix.UnixRights(fd), nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
+	})
+	if errors.Is(err, unix.EAGAIN) {
+		return errNoRoom
+	}
+	return cmp.Or(closed, os.NewSyscallError("sendmsg", err))
+}
+
+func (s *session) Receive(ctx context.Context) (wire.Message, error) {
+	for {
+		s.reading.Lock()
+		m, err := wire.Message{}, s.err
+		if len(s.inbox) > 0 {
+			m, err = s.inbox[0], nil
+			s.inbox = s.inbox[:copy(s.inbox, s.inbox[1:])]
+		}
+		s.reading.Unlock()
+		if err = cmp.Or(err, ctx.Err()); m.Kind != 0 {
+			return m, nil
+		} else if err != nil {
+			return m, err
+		}
+		stop := context.AfterFunc(ctx, s.interrupt)
+		err = s.raw.Read(s.readSome)
+		stop()
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			_ = s.socket.SetReadDeadline(time.Time{})
+		} else if err != nil {
+			s.fail(err)
+		}
+	}
+}
+
+// interrupt makes Receive look again.
+func (s *session) interrupt() { _ = s.socket.SetReadDeadline(sock.LongAgo) }
+
+func (s *session) fail(err error) {
+	s.reading.Lock()
+	s.err = cmp.Or(s.err, err)
+	s.reading.Unlock()
+	s.interrupt()
+}
+
+// maxInbox is how many messages are read ahead of Receive.
+const maxInbox = 256
+
+var errPeerLeft = reason.New(reason.PathFailed, "the peer has ended its session")
+
+// drain reads until the socket is empty or the inbox is full. The caller holds reading.
+func (s *session) drain(fd int) {
+	for s.err == nil && len(s.inbox) < maxInbox && s.readOnce(fd) {
+	}
+}
+
+func (s *session) readOnce(fd int) (more bool) {
+	var control [64]byte
+	n, controlLen, _, _, err := unix.Recvmsg(fd, s.in[s.have:], control[:unix.CmsgLen(4)], unix.MSG_CMSG_CLOEXEC)
+	switch {
+	case errors.Is(err, unix.EAGAIN):
+		return false
+	case err != nil || n == 0:
+		s.err = errPeerLeft
+		return false
+	}
+	if controlLen > 0 {
+		s.passed = append(s.passed, descriptorsIn(control[:controlLen])...)
+	}
+	rest := s.in[:s.have+n]
+	for ; s.err == nil && len(rest) >= wire.MessageSize; rest = rest[wire.MessageSize:] {
+		var m wire.Message
+		if m, s.err = wire.ParseMessage((*[wire.MessageSize]byte)(rest)); s.err == nil {
+			// A read ends with the message that has a descriptor.
+			s.dispatch(m, len(rest) == wire.MessageSize)
+		}
+	}
+	s.have = copy(s.in[:], rest)
+	for _, fd := range s.passed {
+		_ = unix.Close(fd)
+	}
+	s.passed = nil
+	return true
+}
+
+const noFile = -1
+
+func (s *session) dispatch(m wire.Message, last bool) {
+	fd := noFile
+	if (m.Kind == wire.Chunk || m.Kind == wire.File) && last && len(s.passed) > 0 {
+		fd, s.passed = s.passed[0], s.passed[1:]
+	}
+	switch m.Kind {
+	case wire.Doorbell:
+		s.arena.answer(chunkID(m.Link), int(m.Count))
+	case wire.Chunk:
+		s.err = s.arena.receive(m, fd)
+	case wire.File:
+		s.files[m.Link].keep(fd)
+	default:
+		s.inbox = append(s.inbox, m)
+	}
+}
+
+func descriptorsIn(control []byte) (all []int) {
+	messages, _ := unix.ParseSocketControlMessage(control)
+	for _, message := range messages {
+		fds, _ := unix.ParseUnixRights(&message)
+		all = append(all, fds...)
+	}
+	return all
+}
+
+// VerifyPeer finds the connection's other end on this host, so no route matters.
+func (s *session) VerifyPeer(tcp *net.TCPConn, _ *settings.Settings) error {
+	owner, err := sock.Owner(sock.Ends(tcp).Reversed())
+	if err != nil {
+		return reason.Wrap(reason.Untrusted, "finding the owner of the peer's TCP socket", err)
+	}
+	if owner != sock.UID(s.peer.Uid) {
+		return reason.New(reason.Untrusted,
+			fmt.Sprintf("user %d is at the door, but user %d has the TCP connection", s.peer.Uid, owner))
+	}
+	if owner == unmappedUser() {
+		return reason.New(reason.Untrusted, "the peer's user has no id in this user namespace")
+	}
+	return nil
+}
+
+// unmappedUser returns the id that stands for every user whom this namespace
+// has no id for, so that two users with it need not be the same. In a namespace
+// that knows all users it returns an id that nobody has.
+var unmappedUser = sync.OnceValue(func() sock.UID {
+	ids, err := os.ReadFile("/proc/self/uid_map")
+	if err != nil || strings.Join(strings.Fields(string(ids)), " ") == "0 0 4294967295" {
+		return ^sock.UID(0)
+	}
+	overflow := sock.UID(65534)
+	if text, err := os.ReadFile("/proc/sys/kernel/overflowuid"); err == nil {
+		_, _ = fmt.Sscan(string(text), &overflow)
+	}
+	return overflow
+})
+
+func (s *session) OfferLink(spec link.Spec) (wire.Token, func(context.Context) (*link.Link, error), error) {
+	place, l, err := s.arena.allocate(spec)
+	return place.token(), func(context.Context) (*link.Link, error) { return l, nil }, err
+}
+
+func (s *session) JoinLink(_ context.Context, spec link.Spec, token wire.Token, _ uint16) (*link.Link, error) {
+	return s.arena.join(spec, placeOf(token))
+}
+
+func (s *session) Close() {
+	s.close.Do(func() {
+		_ = s.socket.Close()
+		s.fail(net.ErrClosed)
+		s.arena.close()
+		sessions.Add(-1)
+	})
+}

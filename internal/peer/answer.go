@@ -1,0 +1,304 @@
+package peer
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/path"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/wire"
+)
+
+// maxEarly bounds the calls that wait for their connections to be accepted. It is the
+// kernel's default for its own queue.
+const maxEarly = 4096
+
+// earlyCall is a call, or the request for a session, that has come before its
+// connection was accepted.
+type earlyCall struct {
+	doors *Doors
+	ends  wire.Ends
+	timer *time.Timer
+
+	peer    *Peer
+	message wire.Message
+
+	transport link.Transport
+	request   link.Request // if there is no peer yet
+}
+
+// Accepted takes in a connection from the listener's socket.
+func (d *Doors) Accepted(s Stream, tcp *net.TCPConn) *Member {
+	m := d.engine.newMember(s, tcp, d.settings)
+	m.doors, m.why = d, d.whyPlain(tcp)
+	m.needs.Store(uint32(Socket))
+	return m
+}
+
+// Start lets calls find an accepted connection, and answers those that have come.
+func (m *Member) Start() {
+	e := m.engine
+	e.mu.Lock()
+	e.accepted.put(m.ends, m)
+	calls := e.early[m.ends]
+	delete(e.early, m.ends)
+	e.waiting -= len(calls)
+	if len(calls) == 0 {
+		m.doors.awaitHints(m)
+	}
+	e.unlock()
+	for _, c := range calls {
+		if c.timer.Stop(); c.request != nil {
+			c.doors.admit(c.transport, c.request, m)
+			continue
+		}
+		c.peer.answer(m, c.message)
+		e.do(c.peer.release)
+	}
+	if len(calls) > 0 {
+		e.do(func() { m.doors.awaitHints(m) })
+	}
+}
+
+// keepEarly has a call wait for its connection, or returns the code to refuse it with.
+func (e *Engine) keepEarly(c *earlyCall, flags wire.Flags, process wire.ProcessID) reason.Code {
+	d := c.doors
+	switch {
+	case flags&wire.Again != 0 || d.closed || d.listener == nil:
+		return reason.NotSeen
+	case e.waiting >= maxEarly:
+		return reason.Busy
+	}
+	e.early.put(c.ends, append(e.early[c.ends], c))
+	e.waiting++
+	c.timer = e.in(patience*d.settings.SetupTimeout, func() {
+		e.dropEarlyAt(c.ends, func(other *earlyCall) bool { return other == c }, reason.NotSeen)
+	})
+	if flags&wire.Urgent != 0 || process == thisProcess {
+		go d.listener.TakeEarly(func() (wanted bool) {
+			e.do(func() { wanted = slices.Contains(e.early[c.ends], c) })
+			return wanted
+		})
+	}
+	return ""
+}
+
+// dropEarly ends the early calls that match, and tells their clients unless code is empty.
+func (e *Engine) dropEarly(match func(*earlyCall) bool, code reason.Code) {
+	for ends := range e.early {
+		e.dropEarlyAt(ends, match, code)
+	}
+}
+
+func (e *Engine) dropEarlyAt(ends wire.Ends, match func(*earlyCall) bool, code reason.Code) {
+	left := slices.DeleteFunc(e.early[ends], func(c *earlyCall) bool {
+		if !match(c) {
+			return false
+		}
+		c.timer.Stop()
+		e.waiting--
+		if c.request != nil {
+			go c.request.Reject(code)
+			return true
+		}
+		if code != "" {
+			c.peer.send(wire.Message{Kind: wire.Decline, Call: c.message.Call, Code: code})
+		}
+		c.peer.release()
+		return true
+	})
+	if delete(e.early, ends); len(left) > 0 {
+		e.early[ends] = left
+	}
+}
+
+// onRequest judges a client at a door. On RDMA it gets a session, and so pins memory,
+// only for a connection that this process holds and that comes from its host.
+func (d *Doors) onRequest(t link.Transport, r link.Request) {
+	e, intro := d.engine, r.Intro()
+	if intro.Kind == 0 {
+		d.accept(t, r, nil)
+		return
+	}
+	var m *Member
+	var code reason.Code
+	e.do(func() {
+		switch ends := intro.Ends.Reversed(); {
+		case intro.Kind == wire.Hint:
+			code = cmp.Or(d.note(t, &hint{process: intro.Process, call: intro.Call}), reason.NotSeen)
+		case e.accepted[ends] != nil:
+			m = e.accepted[ends]
+		default:
+			code = e.keepEarly(&earlyCall{doors: d, ends: ends, transport: t, request: r}, intro.Flags, intro.Process)
+		}
+	})
+	if m != nil {
+		d.admit(t, r, m)
+	} else if code != "" {
+		r.Reject(code)
+	}
+}
+
+var errOtherHost = reason.New(reason.Untrusted, "a host other than the client's called for the connection")
+
+func (d *Doors) admit(t link.Transport, r link.Request, m *Member) {
+	go func() {
+		why := d.engine.Ledger.Drained(t.Kind())
+		if !r.From(m.ends.Remote.Addr(), m.settings) {
+			why = errOtherHost
+		}
+		if why != nil {
+			r.Reject(why.Code)
+		} else if why = d.accept(t, r, m); why == nil {
+			return
+		}
+		d.engine.do(func() {
+			m.blame(why)
+			d.forget(func(h *hint) bool { return h.peer == nil && h.process == r.Intro().Process })
+		})
+	}()
+}
+
+// accept makes a session. m is the connection that it is for, if it says.
+func (d *Doors) accept(t link.Transport, r link.Request, m *Member) *reason.Error {
+	e := d.engine
+	ctx, cancel := context.WithTimeout(context.Background(), patience*d.settings.SetupTimeout)
+	defer cancel()
+	session, err := r.Accept(ctx)
+	if err != nil {
+		return reason.Of(err)
+	}
+	var lasting *Doors
+	if m != nil {
+		if lasting, err = e.lastingDoors(t, session.Path.Local, d.settings); err != nil {
+			session.Send(wire.Message{Kind: wire.Decline, Code: reason.Of(err).Code})
+			session.Close()
+			return reason.Of(err)
+		}
+	}
+	e.do(func() {
+		p := e.newPeer(t, session, d.settings)
+		p.doors, p.lasting = d, lasting
+		d.peers.put(p, struct{}{})
+		p.use()
+		p.release()
+	})
+	return nil
+}
+
+// blame gives the reason for TCP to a connection that has not been answered for.
+func (m *Member) blame(why *reason.Error) {
+	if m.agreed {
+		return
+	}
+	if m.why = why; m.decided {
+		m.report(ledger.Status{Why: why})
+	}
+}
+
+func (p *Peer) onHint(m wire.Message) bool {
+	reply := wire.Message{Kind: wire.Noted, Call: m.Call}
+	if reply.Code = p.doors.note(p.transport, &hint{peer: p, process: m.Process, call: m.Call}); reply.Code != "" {
+		reply.Kind = wire.Decline
+	}
+	if p.doors.closed || p.doors.listener == nil {
+		reply.Flags = wire.DoorClosed
+	}
+	p.idleSince, p.heard = time.Now(), true
+	p.send(reply)
+	return m.Call != 0
+}
+
+func (p *Peer) onCall(call wire.Message) {
+	e, ends := p.engine, call.Ends.Reversed()
+	var m *Member
+	e.do(func() {
+		if m, p.heard = e.accepted[ends], true; m != nil || p.err != nil {
+			return
+		}
+		if code := e.keepEarly(&earlyCall{doors: p.doors, ends: ends, peer: p, message: call}, call.Flags, call.Process); code != "" {
+			p.send(wire.Message{Kind: wire.Decline, Call: call.Call, Code: code})
+		} else {
+			p.use()
+		}
+		p.doors.forgetCall(call)
+	})
+	if m != nil {
+		p.answer(m, call)
+	}
+}
+
+var (
+	errTaken       = reason.New(reason.Untrusted, "another call has been answered for the connection")
+	errSwitchedOff = reason.New(reason.Disabled, "the listener does not allow the transport")
+)
+
+// answer binds a connection to the peer that has called for it, or declines.
+func (p *Peer) answer(m *Member, call wire.Message) {
+	var why *reason.Error
+	if call.Code != "" {
+		why = peersReason(call.Code)
+	} else if !m.settings.Transports.Has(p.transport.Kind()) {
+		why = errSwitchedOff
+	} else if err := p.session.VerifyPeer(m.tcp, m.settings); err != nil {
+		why = reason.Of(err)
+	}
+	e, again := p.engine, call.Flags&wire.Again != 0
+	e.mu.Lock()
+	defer e.unlock()
+	defer p.doors.forgetCall(call)
+	switch why = cmp.Or(why, p.err, e.Ledger.Drained(p.transport.Kind())); {
+	case m.closed:
+		p.send(wire.Message{Kind: wire.Decline, Call: call.Call})
+		return
+	case why != nil:
+	case again && (!m.verified || !call.Token.Equal(m.secret.Hash(wire.ClientAgain, p.session.Identity, nil))):
+		why = errStranger
+	case !again && m.agreed, call.Call == 0, p.members[call.Call] != nil:
+		why = errTaken
+	}
+	if why != nil {
+		m.blame(why)
+		p.send(wire.Message{Kind: wire.Decline, Call: call.Call, Code: why.Code})
+		return
+	}
+	if m.lease != nil { // the client knows of a failure that this side does not
+		m.lease.link.fail(errPeerMoved, 0, true)
+	}
+	m.bind(p, call.Call)
+	m.answerCall(call)
+}
+
+func (m *Member) answerCall(call wire.Message) {
+	p := m.peer
+	ring, exact := m.wish(p)
+	m.answered, m.ring, m.exact = true, min(ring, call.Ring), exact || call.Flags&wire.ExactRing != 0
+	answer := wire.Message{Kind: wire.Answer, Ring: m.ring, Count: uint32(p.lasting.port())}
+	defer m.changed()
+	if m.verified {
+		answer.Token = m.proof(wire.ServerAgain, nil)
+		if m.send(answer); !m.proposals.over {
+			m.propose()
+		}
+		p.findLink(m)
+		return
+	}
+	answer.Token, answer.Proof = wire.NewToken(), wire.NewToken()
+	m.agreed, m.secret = true, call.Token.Hash(wire.ForSecret, answer.Token[:])
+	if call.Flags&wire.InDial != 0 {
+		m.stream.Apply(func(s *path.Stream) { m.lone = s.Reader.Expect(0, m.markerHash(answer.Proof)) })
+	}
+	if m.lone {
+		answer.Flags = wire.InDial
+	}
+	if m.send(answer); m.lone && !m.decided {
+		m.decideSoon()
+	} else {
+		m.reportAgreed()
+	}
+}

@@ -1,0 +1,374 @@
+package peer
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/path"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/transport"
+	"github.com/go-rdma/rdma/internal/wire"
+	"github.com/go-rdma/rdma/ringbuf"
+)
+
+// doorKey is a door, and the settings that an RDMA session through it is made with.
+type doorKey struct {
+	kind          transport.Kind
+	address       link.Address
+	devices       string
+	stall, ack    time.Duration
+	typeOfService uint8
+}
+
+func keyOf(t link.Transport, a link.Address, s *settings.Settings) doorKey {
+	if t.Kind() == transport.SharedMemory {
+		return doorKey{kind: t.Kind(), address: a}
+	}
+	return doorKey{t.Kind(), a, strings.Join(s.Devices, ","), s.StallTimeout, s.AckTimeout, s.TypeOfService}
+}
+
+// contact is one dial's try to make the first session through a door. Other dials wait
+// for it, and share a failure that is the door's.
+type contact struct {
+	done chan struct{}
+	err  error
+}
+
+// Hint is a dial that a door has been told of. It ends with Call or Cancel.
+type Hint struct {
+	engine    *Engine
+	transport link.Transport
+	key       doorKey
+	settings  *settings.Settings
+	call      wire.CallID
+	noted     bool // the server has answered it
+
+	// One of these is set.
+	peer    *Peer    // which the hint uses
+	contact *contact // which it leads
+}
+
+// Hint tells a door that a dial is coming. If ctx ends while the server of a known
+// session has yet to note that, the hint holds all the same.
+func (e *Engine) Hint(ctx context.Context, t link.Transport, door link.Address, s *settings.Settings) (*Hint, error) {
+	h := &Hint{engine: e, transport: t, key: keyOf(t, door, s), settings: s}
+	// A known session may lead to a process that has exited, or given the door up.
+	for retries := 2; ; retries-- {
+		h.call = newCallID()
+		fresh, err := h.reach(ctx)
+		if err != nil || h.peer == nil {
+			return h, err
+		}
+		stale, err := h.tell(ctx)
+		if err == nil {
+			return h, nil
+		}
+		if h.Cancel(); !stale || fresh || retries == 0 {
+			return nil, err
+		}
+	}
+}
+
+var errCrowded = reason.New(reason.Busy, "other dials to the same server took up all of the time for set-up")
+
+// reach finds the door's peer or makes it, unless the door takes only a hint for now.
+func (h *Hint) reach(ctx context.Context) (fresh bool, err error) {
+	e := h.engine
+	for h.contact == nil {
+		e.mu.Lock()
+		other := e.contacts[h.key]
+		if h.peer = e.peers[h.key]; h.peer != nil {
+			h.peer.use()
+			e.unlock()
+			return false, nil
+		}
+		if other == nil {
+			h.contact = &contact{done: make(chan struct{})}
+			e.contacts.put(h.key, h.contact)
+		}
+		if e.unlock(); other != nil {
+			select {
+			case <-other.done:
+			case <-ctx.Done():
+				return false, errCrowded
+			}
+			if other.err != nil {
+				return false, other.err
+			}
+		}
+	}
+	session, err := h.transport.Dial(ctx, h.key.address, wire.Intro{Kind: wire.Hint, Process: thisProcess, Call: h.call}, h.settings)
+	if h.noted = err != nil && reason.Of(err).Code == reason.NotSeen; h.noted {
+		return true, nil
+	}
+	h.endContact(session, err, err)
+	return true, err
+}
+
+// endContact takes the outcome of the first contact. Others share doorErr.
+func (h *Hint) endContact(session *link.Session, err, doorErr error) {
+	e := h.engine
+	e.do(func() {
+		if err == nil {
+			h.peer = e.newClient(h.transport, session, h.key, h.settings)
+		}
+		if !errors.Is(doorErr, context.Canceled) {
+			h.contact.err = doorErr
+		}
+		delete(e.contacts, h.key)
+		close(h.contact.done)
+		h.contact = nil
+	})
+}
+
+// newClient returns a peer that is in use once.
+func (e *Engine) newClient(t link.Transport, session *link.Session, key doorKey, s *settings.Settings) *Peer {
+	p := e.newPeer(t, session, s)
+	p.door = key.address
+	p.list(key)
+	p.use()
+	return p
+}
+
+// tell sends the hint. stale says that another session may do better.
+func (h *Hint) tell(ctx context.Context) (stale bool, err error) {
+	p, reply := h.peer, make(chan struct{})
+	h.engine.do(func() {
+		p.replies.put(h.call, reply)
+		p.send(wire.Message{Kind: wire.Hint, Call: h.call, Process: thisProcess})
+	})
+	select {
+	case <-reply:
+		h.noted = true
+	case <-p.ctx.Done():
+	case <-ctx.Done():
+	}
+	h.engine.do(func() {
+		if m, declined := p.declined[h.call]; declined {
+			stale, err = m.Flags&wire.DoorClosed != 0, peersReason(m.Code)
+		} else if p.err != nil {
+			stale, err = true, p.err
+		}
+		delete(p.replies, h.call)
+		delete(p.declined, h.call)
+	})
+	return stale, err
+}
+
+// Cancel ends a hint whose dial has made no connection.
+func (h *Hint) Cancel() {
+	if h.contact != nil {
+		h.endContact(nil, context.Canceled, nil)
+		return
+	}
+	h.engine.do(func() {
+		h.peer.send(wire.Message{Kind: wire.Decline, Call: h.call})
+		h.peer.release()
+	})
+	h.peer = nil
+}
+
+var errSilentDoor = reason.New(reason.NoAnswer, "the server's door did not answer in time")
+
+// Dialed takes in a connection that has been made. Call or StayOnTCP follows. observer
+// hears of its path, by the reason for TCP or nil.
+func (e *Engine) Dialed(s Stream, tcp *net.TCPConn, settings *settings.Settings, observer func(*reason.Error)) *Member {
+	m := e.newMember(s, tcp, settings)
+	m.dialed, m.inDial, m.observer, m.why, m.decision = true, true, observer, errSilentDoor, make(chan struct{})
+	return m
+}
+
+// StayOnTCP gives the reason why a dialed connection makes no call.
+func (m *Member) StayOnTCP(why *reason.Error) {
+	m.engine.do(func() { m.lose(why, 0, true) })
+}
+
+var errNotSeen = reason.New(reason.NotSeen, "the server did not answer for the connection: another process may have accepted it, or none yet")
+
+// Call names the connection to the door. It waits only if the session is still to be
+// made, which a server allows once it has accepted the connection.
+func (h *Hint) Call(m *Member) {
+	e := h.engine
+	e.do(func() {
+		if h.noted {
+			m.why = errNotSeen
+		}
+		m.decideSoon()
+	})
+	if h.peer == nil {
+		ctx, cancel := context.WithTimeout(context.Background(), patience*m.settings.SetupTimeout)
+		defer cancel()
+		e.do(func() {
+			if m.onClose = cancel; m.closed {
+				cancel()
+			}
+		})
+		session, err := h.transport.Dial(ctx, h.key.address, m.intro(), h.settings)
+		if h.endContact(session, err, nil); err != nil {
+			if ctx.Err() != nil {
+				err = errNotSeen
+			}
+			m.StayOnTCP(reason.Of(err))
+			return
+		}
+	}
+	p := h.peer
+	err := m.checkBeforeCall(p)
+	e.do(func() {
+		defer p.release()
+		if m.closed {
+			p.send(wire.Message{Kind: wire.Decline, Call: h.call})
+		} else {
+			m.callPeer(p, h.call, err)
+		}
+	})
+}
+
+func (m *Member) intro() wire.Intro {
+	i := wire.Intro{Kind: wire.Call, Process: thisProcess, Ends: m.ends}
+	if !m.settings.Transports.Has(transport.TCP) {
+		i.Flags = wire.Urgent
+	}
+	return i
+}
+
+// checkBeforeCall leaves a check of the owner to the answer, since a socket has none
+// until it has been accepted.
+func (m *Member) checkBeforeCall(p *Peer) error {
+	if p.session.OwnerChecked {
+		return nil
+	}
+	return p.session.VerifyPeer(m.tcp, m.settings)
+}
+
+// wish returns the size of ring that this side would like.
+func (m *Member) wish(p *Peer) (size ringbuf.Size, exact bool) {
+	return cmp.Or(ringbuf.Size(m.settings.RingSize), p.transport.RingSize()), m.settings.RingSize != 0
+}
+
+func (m *Member) callPeer(p *Peer, call wire.CallID, refusal error) {
+	message := wire.Message{Kind: wire.Call, Call: call, Ends: m.ends, Process: thisProcess, Flags: m.intro().Flags}
+	ring, exact := m.wish(p)
+	if message.Ring = ring; exact {
+		message.Flags |= wire.ExactRing
+	}
+	why := cmp.Or(p.err, m.engine.Ledger.Drained(p.transport.Kind()))
+	if refusal != nil {
+		why = reason.Of(refusal)
+	}
+	if why != nil {
+		message.Code = why.Code
+		p.send(message)
+		m.lose(why, 0, true)
+		return
+	}
+	m.bind(p, call)
+	m.ring, m.exact = ring, exact
+	if m.verified {
+		message.Flags, message.Token = message.Flags|wire.Again, m.proof(wire.ClientAgain, nil)
+	} else {
+		m.secret = wire.NewToken()
+		if message.Token = m.secret; m.inDial {
+			message.Flags |= wire.InDial
+		}
+	}
+	m.decideSoon()
+	p.send(message)
+}
+
+func (p *Peer) onAnswer(answer wire.Message) {
+	e := p.engine
+	e.mu.Lock()
+	m := p.members[answer.Call]
+	e.unlock()
+	var err error
+	if m != nil && p.session.OwnerChecked {
+		err = p.session.VerifyPeer(m.tcp, m.settings)
+	}
+	e.mu.Lock()
+	defer e.unlock()
+	lone := answer.Flags&wire.InDial != 0
+	calling := m != nil && m.peer == p && m.call == answer.Call && m.bound && !m.answered
+	if calling && err == nil && m.verified && !answer.Token.Equal(m.proof(wire.ServerAgain, nil)) {
+		err = errStranger
+	}
+	if calling && err == nil {
+		lone = !m.takeAnswer(answer) && lone
+	}
+	if lone {
+		p.send(wire.Message{Kind: wire.Withdraw, Call: answer.Call})
+	}
+	switch {
+	case !calling:
+		p.send(wire.Message{Kind: wire.Decline, Call: answer.Call})
+	case err != nil:
+		m.refuse(reason.Of(err))
+	default:
+		m.changed()
+	}
+}
+
+// takeAnswer reports whether the stream sends its marker alone.
+func (m *Member) takeAnswer(answer wire.Message) bool {
+	p := m.peer
+	m.answered, m.ring = true, min(m.ring, answer.Ring)
+	if m.verified {
+		if !m.proposals.over {
+			m.propose()
+		}
+		return false
+	}
+	m.agreed, m.secret = true, m.secret.Hash(wire.ForSecret, answer.Token[:])
+	m.home = p.lastingDoor(uint16(answer.Count))
+	m.transport = p.transport
+	p.list(keyOf(p.transport, m.home, m.settings))
+	if m.inDial && answer.Flags&wire.InDial != 0 {
+		m.stream.Apply(func(s *path.Stream) {
+			var serial path.Proposal
+			if serial, m.lone = s.Writer.Propose(); m.lone {
+				s.Writer.Accept(serial, m.newMarker(answer.Proof))
+				s.Writer.MarkAlone()
+			}
+		})
+	}
+	if m.lone {
+		if !p.session.OwnerChecked {
+			m.trusted = make(chan struct{})
+		}
+		m.decideSoon()
+	} else {
+		m.reportAgreed()
+	}
+	return m.lone
+}
+
+// lastingDoor returns where the server can be called again. A session on shared memory
+// ends only with one of its processes, so there it is the listener's door.
+func (p *Peer) lastingDoor(port uint16) link.Address {
+	if port == 0 {
+		return p.door
+	}
+	return link.Address{Remote: netip.AddrPortFrom(p.session.Path.Remote, port), Source: p.session.Path.Local}
+}
+
+// Decided returns a channel that is closed once a dialed connection's path is known.
+func (m *Member) Decided() <-chan struct{} { return m.decision }
+
+// EndDial records that Dial waits no longer. If a marker has gone to a peer that may not
+// be the connection's, it returns a channel that is closed once the peer has confirmed
+// it. Until then the connection must not be used.
+func (m *Member) EndDial() (confirmed <-chan struct{}) {
+	m.engine.do(func() { m.inDial, confirmed = false, m.trusted })
+	return confirmed
+}
+
+// Status returns the connection's path, and waits until that is known.
+func (m *Member) Status() ledger.Status { return m.entry.Status() }

@@ -1,0 +1,245 @@
+package peer
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/wire"
+)
+
+// comeback is the way back of all dialed streams that have had links to one process.
+// One goroutine tries the path for all of them, while any waits.
+type comeback struct {
+	engine    *Engine
+	transport link.Transport
+	key       doorKey
+	settings  *settings.Settings
+
+	members int // that keep it, and so its back-off
+	waiting table[*Member, struct{}]
+	cancel  context.CancelFunc // ends the goroutine; nil if there is none
+
+	failed     bool // the path has failed since streams last returned
+	lastReturn time.Time
+	spacing    time.Duration
+}
+
+const (
+	// pingsPerHold is how often a path is tried while it has to hold.
+	pingsPerHold = 8
+	// callsAtOnce is how many streams return together.
+	callsAtOnce = 16
+	// slowRetries is how many times longer the pause grows when the path works, but
+	// no link can be had.
+	slowRetries = 16
+)
+
+// seekReturn has a stream that is without its link ask for another.
+func (m *Member) seekReturn(why *reason.Error) {
+	if !m.dialed || !m.verified {
+		return
+	}
+	e := m.engine
+	if m.comeback == nil {
+		key := keyOf(m.transport, m.home, m.settings)
+		if e.comebacks[key] == nil {
+			e.comebacks.put(key, &comeback{engine: e, transport: m.transport, key: key, settings: m.settings})
+		}
+		m.comeback = e.comebacks[key]
+		m.comeback.members++
+	}
+	c := m.comeback
+	if why.Code == reason.PathFailed && !c.failed {
+		c.failed = true
+		if least := e.Timing.Spacing; time.Since(c.lastReturn) > least*6/5 {
+			c.spacing = 0
+		} else {
+			c.spacing = min(max(2*c.spacing, least), 4*least)
+		}
+	}
+	if c.waiting.put(m, struct{}{}); c.cancel == nil {
+		var ctx context.Context
+		ctx, c.cancel = context.WithCancel(context.Background())
+		go c.run(ctx)
+	}
+}
+
+func (m *Member) leaveWaiting() {
+	c := m.comeback
+	if c == nil {
+		return
+	}
+	if _, waited := c.waiting[m]; waited && m.lease != nil && c.failed {
+		c.failed, c.lastReturn = false, time.Now()
+	}
+	if delete(c.waiting, m); len(c.waiting) == 0 && c.cancel != nil {
+		c.cancel()
+		c.cancel = nil
+	}
+}
+
+func (m *Member) leaveComeback() {
+	if c := m.comeback; c != nil {
+		m.leaveWaiting()
+		if c.members--; c.members == 0 {
+			delete(m.engine.comebacks, c.key)
+		}
+		m.comeback = nil
+	}
+}
+
+// tell gives the outcome of a call to the comeback that waits for it.
+func (m *Member) tell(why *reason.Error) {
+	if m.outcome != nil {
+		m.outcome <- why
+		m.outcome = nil
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+func (c *comeback) run(ctx context.Context) {
+	e := c.engine
+	longest := e.Timing.Retry
+	for pause := longest / 16; sleep(ctx, pause); pause = min(2*pause, longest) {
+		if e.Ledger.Drained(c.transport.Kind()) != nil {
+			pause = min(pause, e.Timing.Retry/8)
+			continue
+		}
+		longest = e.Timing.Retry
+		p := c.reach(ctx)
+		if p == nil {
+			continue
+		}
+		if c.holds(ctx, p) {
+			if why := c.callAll(ctx, p); why != nil && why.Code != reason.Drained && why.Code != reason.PathFailed {
+				longest *= slowRetries
+			}
+		}
+		e.do(p.release)
+	}
+}
+
+// candidates returns the streams that wait and whose lifelines are alive.
+func (c *comeback) candidates() (all []*Member) {
+	c.engine.do(func() { all = slices.Collect(maps.Keys(c.waiting)) })
+	return slices.DeleteFunc(all, func(m *Member) (skip bool) {
+		c.engine.do(func() {
+			if m.hungUp() {
+				m.leaveComeback()
+			}
+			skip = m.comeback == nil || m.bound
+		})
+		return skip
+	})
+}
+
+// reach returns the peer, in use once, or nil.
+func (c *comeback) reach(ctx context.Context) (p *Peer) {
+	e, members := c.engine, c.candidates()
+	if len(members) == 0 {
+		return nil
+	}
+	e.do(func() {
+		if p = members[0].peer; p == nil {
+			p = e.peers[c.key]
+		}
+		if p != nil {
+			p.use()
+		}
+	})
+	if p != nil {
+		return p
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.settings.SetupTimeout+e.Timing.Retry)
+	defer cancel()
+	intro := members[0].intro()
+	intro.Flags = wire.Again
+	session, err := c.transport.Dial(ctx, c.key.address, intro, c.settings)
+	e.do(func() {
+		if err == nil {
+			p = e.newClient(c.transport, session, c.key, c.settings)
+		} else if reason.Of(err).Code == reason.NotSeen {
+			members[0].leaveComeback()
+		}
+	})
+	return p
+}
+
+// holds reports whether a path that has failed has worked for long enough, and is not
+// being returned to too soon.
+func (c *comeback) holds(ctx context.Context, p *Peer) bool {
+	e := c.engine
+	var until time.Time
+	e.do(func() {
+		if c.failed {
+			until = time.Now().Add(max(e.Timing.Hold, time.Until(c.lastReturn.Add(c.spacing))))
+		}
+	})
+	for time.Now().Before(until) {
+		select {
+		case <-p.pong.C:
+		default:
+		}
+		e.do(func() { p.send(wire.Message{Kind: wire.Ping}) })
+		select {
+		case <-p.pong.C:
+		case <-time.After(c.settings.StallTimeout):
+			return false
+		case <-p.ctx.Done():
+			return false
+		case <-ctx.Done():
+			return false
+		}
+		if !sleep(ctx, e.Timing.Hold/pingsPerHold) {
+			return false
+		}
+	}
+	return true
+}
+
+// callAll calls for the streams, until some are refused for a reason that is not theirs alone.
+func (c *comeback) callAll(ctx context.Context, p *Peer) (refusal *reason.Error) {
+	for batch := range slices.Chunk(c.candidates(), callsAtOnce) {
+		outcomes := make([]chan *reason.Error, len(batch))
+		for i, m := range batch {
+			outcomes[i] = make(chan *reason.Error, 1)
+			err := m.checkBeforeCall(p)
+			c.engine.do(func() {
+				if m.outcome = outcomes[i]; m.comeback == nil || m.bound {
+					m.tell(nil)
+				} else {
+					m.callPeer(p, newCallID(), err)
+				}
+			})
+		}
+		for i, m := range batch {
+			select {
+			case why := <-outcomes[i]:
+				if why != nil && (why.Code == reason.NotSeen || why.Code == reason.Untrusted) {
+					c.engine.do(m.leaveComeback)
+				} else if why != nil {
+					refusal = why
+				}
+			case <-ctx.Done():
+				return nil
+			}
+		}
+		if refusal != nil {
+			break
+		}
+	}
+	return refusal
+}

@@ -1,0 +1,224 @@
+package peer
+
+import (
+	"sync/atomic"
+
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/transport"
+	"github.com/go-rdma/rdma/internal/wire"
+	"github.com/go-rdma/rdma/ringbuf"
+)
+
+// LeaseState is what has become of a lease. No part of it is ever taken back.
+type LeaseState uint32
+
+// The parts.
+const (
+	// Ready: the peer's stream has the lease too, so a record may name it.
+	Ready LeaseState = 1 << iota
+	// PeerEnded: the peer writes no further than Final.
+	PeerEnded
+	// PeerReleased: nor does it read any more.
+	PeerReleased
+	// Stopped: the link's positions are final.
+	Stopped
+
+	// Over is any reason for the writer to leave.
+	Over = PeerReleased | Stopped
+)
+
+// Lease is a stream's use of a link, which lasts until the stream releases it.
+type Lease struct {
+	*link.Link
+	ID        wire.LeaseID
+	Transport transport.Kind
+	// OutStart and InStart are the positions at which its two rings begin.
+	OutStart, InStart ringbuf.Pos
+
+	state  atomic.Uint32
+	final  atomic.Uint64
+	broken atomic.Bool
+
+	link      *pooledLink
+	member    *Member
+	call      wire.CallID
+	released  bool
+	written   ringbuf.Pos // at the release
+	dedicated bool
+}
+
+// Has reports whether the lease has any of those parts of its state.
+func (l *Lease) Has(s LeaseState) bool { return LeaseState(l.state.Load())&s != 0 }
+
+// State returns all of them.
+func (l *Lease) State() LeaseState { return LeaseState(l.state.Load()) }
+
+// Final is valid with PeerEnded.
+func (l *Lease) Final() ringbuf.Pos { return ringbuf.Pos(l.final.Load()) }
+
+// Broken reports whether the link stopped because the peer broke its protocol.
+func (l *Lease) Broken() bool { return l.broken.Load() }
+
+func (l *Lease) raise(s LeaseState) {
+	l.state.Or(uint32(s))
+	l.member.engine.later(l.member.stream.Changed)
+}
+
+func (l *pooledLink) newLease(m *Member, id wire.LeaseID) *Lease {
+	l.lease = &Lease{Link: l.Link, ID: id, Transport: l.peer.transport.Kind(), OutStart: l.out, InStart: l.in, link: l, member: m}
+	if m != nil {
+		l.lease.call = m.call
+	}
+	return l.lease
+}
+
+var errUnread = reason.New(reason.Busy, "the program has yet to read what came over earlier links")
+
+// leaseTo is the server's half. Its stream writes to the link once the client has
+// acknowledged, and reads from it as soon as a record says so.
+func (l *pooledLink) leaseTo(m *Member) {
+	m.lastLease++
+	m.linking = false
+	if !m.stream.Attach(l.newLease(m, m.lastLease)) {
+		l.lease = nil
+		l.setFree()
+		m.refuse(errUnread)
+		return
+	}
+	m.lease = l.lease
+	m.send(wire.Message{Kind: wire.Lease, Link: l.id, Serial: uint32(m.lastLease)})
+}
+
+// onLease is the client's half.
+func (l *pooledLink) onLease(message wire.Message) bool {
+	m := l.peer.members[message.Call]
+	lease := l.newLease(m, wire.LeaseID(message.Serial))
+	l.wanted = nil
+	lease.state.Store(uint32(Ready))
+	wanted := m != nil && m.bound
+	if wanted && (!m.verified || m.lease != nil || lease.ID <= m.lastLease) {
+		l.lease = nil
+		return false
+	}
+	if !wanted || !m.stream.Attach(lease) {
+		if wanted {
+			m.refuse(errUnread)
+		}
+		lease.member = nil
+		lease.release(lease.OutStart)
+		return true
+	}
+	m.lastLease, m.linking, m.lease = lease.ID, false, lease
+	m.send(wire.Message{Kind: wire.Leased, Link: l.id, Serial: message.Serial})
+	m.linked()
+	return true
+}
+
+func (m *Member) linked() {
+	m.ring = m.lease.Size()
+	m.reportAgreed()
+	m.tell(nil)
+	m.leaveWaiting()
+	m.changed()
+}
+
+func (l *Lease) onMessage(message wire.Message) bool {
+	m := l.member
+	current := m != nil && m.lease == l
+	if message.Kind == wire.Leased {
+		if l.state.Or(uint32(Ready)); current {
+			m.linked()
+		}
+		return l.link.peer.isServer()
+	}
+	final := ringbuf.Pos(message.Position)
+	if final < l.InStart || l.Has(PeerReleased) || l.Has(PeerEnded) && final != l.Final() {
+		return false
+	}
+	l.final.Store(uint64(final))
+	state := PeerEnded
+	if message.Kind == wire.Release {
+		state |= PeerReleased
+	}
+	if l.state.Or(uint32(state)); m != nil {
+		m.halfClosed = m.halfClosed || message.Kind == wire.End
+		m.engine.later(m.stream.Changed)
+	}
+	if current && message.Kind == wire.Release {
+		if !m.decided {
+			m.reportAgreed()
+		}
+		m.peerIsGone()
+	}
+	l.recycle()
+	return true
+}
+
+// End tells the peer that the stream is half closed, with all confirmed up to written.
+func (l *Lease) End(written ringbuf.Pos) {
+	l.link.peer.engine.do(func() {
+		if !l.link.dead {
+			l.link.peer.send(wire.Message{Kind: wire.End, Link: l.link.id, Serial: uint32(l.ID), Position: uint64(written)})
+		}
+	})
+}
+
+// Dedicate keeps the link from being leased again.
+func (l *Lease) Dedicate() { l.link.peer.engine.do(func() { l.dedicated = true }) }
+
+// Fail stops the link, and returns when it has stopped.
+func (l *Lease) Fail(why error, certain bool) {
+	l.link.peer.engine.do(func() { l.link.fail(why, 0, certain) })
+	l.link.stop()
+}
+
+// Release ends the stream's use of the rings. Unless the link has stopped, all that was
+// written up to that position has been confirmed.
+func (l *Lease) Release(written ringbuf.Pos) { l.link.peer.engine.do(func() { l.release(written) }) }
+
+func (l *Lease) release(written ringbuf.Pos) {
+	l.released, l.written = true, written
+	switch pooled := l.link; {
+	case pooled.stopped:
+		pooled.peer.engine.later(pooled.Free)
+	case !pooled.dead:
+		pooled.peer.send(wire.Message{Kind: wire.Release, Link: pooled.id, Serial: uint32(l.ID), Position: uint64(written)})
+		if l.dedicated {
+			pooled.fail(errIdle, 0, true)
+		} else {
+			l.recycle()
+		}
+	}
+}
+
+// recycle frees a link that both ends have released. Each has then had all its writes
+// confirmed, so nothing is in flight that the next lease could see.
+func (l *Lease) recycle() {
+	pooled := l.link
+	if !l.released || !l.Has(PeerReleased) {
+		return
+	}
+	pooled.lease, pooled.out, pooled.in = nil, l.written, l.Final()
+	if l.wipe(l.In, l.InStart, pooled.in); !l.Direct() {
+		l.wipe(l.Out, l.OutStart, pooled.out)
+	}
+	l.ReturnCredit(pooled.in)
+	pooled.setFree()
+}
+
+// minTrim is the least for which giving pages back costs less than clearing them.
+const minTrim = 64 << 10
+
+// wipe removes a stream's bytes from a ring.
+func (l *Lease) wipe(ring []byte, from, to ringbuf.Pos) {
+	if l.Direct() && to-from >= minTrim {
+		l.Trim(ring)
+		return
+	}
+	for from = to - min(to-from, ringbuf.Pos(len(ring))); from < to; {
+		part := l.Size().Span(from, to).In(ring)
+		clear(part)
+		from += ringbuf.Pos(len(part))
+	}
+}

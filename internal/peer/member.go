@@ -1,0 +1,374 @@
+package peer
+
+import (
+	"net"
+	"sync/atomic"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/path"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/transport"
+	"github.com/go-rdma/rdma/internal/wire"
+	"github.com/go-rdma/rdma/ringbuf"
+)
+
+// Stream is what a member needs of its connection.
+type Stream interface {
+	// Apply calls f with the path state. It does not block or call back.
+	Apply(f func(*path.Stream))
+	// Attach gives the stream a lease, which it must release, and reports whether it
+	// has room for one. It does not block or call back.
+	Attach(*Lease) bool
+	// Changed has the stream look at its path state, its leases and its member.
+	Changed()
+	Traffic() [transport.Count]ledger.Traffic
+}
+
+// Needs is what a member asks of its stream.
+type Needs uint32
+
+// The needs.
+const (
+	// Proposal: the writer should call Propose before it writes bare bytes.
+	Proposal Needs = 1 << iota
+	// Pause: a link is on its way, so a Write should wait a moment for it.
+	Pause
+	// LoneMarker: a marker may come without bytes behind it, and must be read although
+	// the program does not read.
+	LoneMarker
+	// Socket: a call or a marker may still come, so Close must keep the socket.
+	Socket
+	// Withdrawal: a session can still say that a marker will not come.
+	Withdrawal
+)
+
+// Member is a stream as its engine knows it.
+//
+// It is bound to a peer from the call until it loses its link, or is refused one. Its
+// path is decided when the call has its outcome: inside Dial that is a lease or a
+// refusal, and otherwise the answer.
+type Member struct {
+	engine   *Engine
+	stream   Stream
+	tcp      *net.TCPConn
+	ends     wire.Ends
+	settings *settings.Settings
+	entry    *ledger.Entry
+	dialed   bool
+	needs    atomic.Uint32
+
+	peer  *Peer // kept while it is not bound, since a withdrawal may still come
+	call  wire.CallID
+	bound bool
+
+	answered bool         // in the present call
+	secret   wire.Token   // of the two ends, from the first answer; before that the nonce
+	agreed   bool         // there has been an answer
+	verified bool         // a marker has shown that the peer holds the connection
+	ring     ringbuf.Size // that was agreed
+	exact    bool         // one of the programs has chosen it
+
+	inDial    bool // dialed: Dial still waits
+	lone      bool // a marker goes alone, and has not been seen or confirmed
+	proposals proposals
+
+	lease      *Lease
+	lastLease  wire.LeaseID
+	linking    bool // a link is being made for it
+	halfClosed bool // the peer has said that it writes no more
+
+	on       transport.Kind // as the ledger has it
+	why      *reason.Error  // for TCP, unless a better reason comes
+	decided  bool
+	decision chan struct{} // dialed: closed once that is announced
+	timer    *time.Timer   // bounds the time until it is decided
+	doubt    *doubt
+	closed   bool
+
+	doors     *Doors         // accepted: the listener's
+	afterHint uint64         // accepted: the last hint that may be for it
+	lasting   *Doors         // accepted: where the peer can call again
+	onClose   func()         // dialed: ends the wait for a session
+	transport link.Transport // dialed: that was agreed
+	home      link.Address   // dialed: where the peer can be called again
+	comeback  *comeback
+	outcome   chan *reason.Error // of a call that the comeback waits for
+	trusted   chan struct{}      // dialed: closed when a lone marker is confirmed
+	observer  func(why *reason.Error)
+}
+
+func (e *Engine) newMember(s Stream, tcp *net.TCPConn, settings *settings.Settings) *Member {
+	m := &Member{engine: e, stream: s, tcp: tcp, ends: sock.Ends(tcp), settings: settings}
+	m.entry = e.Ledger.Open(m, tcp)
+	return m
+}
+
+// Needs is cheap. The stream is told when they change.
+func (m *Member) Needs() Needs { return Needs(m.needs.Load()) }
+
+// changed brings Needs up to date, and has the stream told.
+func (m *Member) changed() {
+	var n Needs
+	if m.bound && m.answered && !m.proposals.over {
+		n |= Proposal
+	}
+	if m.peer != nil && m.peer.err == nil {
+		n |= Withdrawal
+	}
+	if !m.dialed {
+		if m.bound && !m.decided {
+			n |= Pause
+		}
+		if m.lone {
+			n |= LoneMarker
+		}
+		if m.lone || !m.decided {
+			n |= Socket
+		}
+	}
+	m.needs.Store(uint32(n))
+	m.engine.later(m.stream.Changed)
+}
+
+// Traffic implements [ledger.Stream].
+func (m *Member) Traffic() [transport.Count]ledger.Traffic { return m.stream.Traffic() }
+
+// Drain implements [ledger.Stream].
+func (m *Member) Drain(kind transport.Kind) (moving bool) {
+	m.engine.do(func() {
+		if !m.bound || m.peer.transport.Kind() != kind {
+			return
+		}
+		if moving = m.on == kind; m.lease != nil {
+			m.lease.link.fail(ledger.ErrDrained, 0, true)
+		} else {
+			m.refuse(ledger.ErrDrained)
+		}
+	})
+	return moving
+}
+
+func (m *Member) send(message wire.Message) {
+	if m.peer != nil {
+		message.Call = m.call
+		m.peer.send(message)
+	}
+}
+
+func (m *Member) bind(p *Peer, call wire.CallID) {
+	m.leave()
+	m.peer, m.call, m.bound, m.answered = p, call, true, false
+	p.members.put(call, m)
+	p.use()
+}
+
+// unbind ends the call. A proposal that the peer may have accepted is withdrawn.
+func (m *Member) unbind() {
+	if !m.bound {
+		return
+	}
+	m.withdraw()
+	m.bound, m.linking, m.lease = false, false, nil
+	m.peer.release()
+}
+
+// leave has the peer forget the member.
+func (m *Member) leave() {
+	if m.unbind(); m.peer != nil {
+		delete(m.peer.members, m.call)
+		m.peer = nil
+	}
+}
+
+// refuse ends the call for a reason of this side's.
+func (m *Member) refuse(why *reason.Error) {
+	m.withdraw()
+	m.send(wire.Message{Kind: wire.Decline, Code: why.Code})
+	m.lose(why, 0, true)
+}
+
+var errPeerClosed = reason.New(reason.SetupFailed, "the peer closed the connection during set-up")
+
+// onDecline takes the peer's refusal. One without a code says that it has closed.
+func (m *Member) onDecline(code reason.Code) {
+	m.loneEnded()
+	switch {
+	case m.lease != nil && (code == "" || m.lease.Has(Ready)): // its release or its drop follows
+	case code == "":
+		m.peerIsGone()
+	case m.bound:
+		m.lose(peersReason(code), 0, true)
+	}
+}
+
+// peerIsGone leaves the path as it was, since nothing has moved.
+func (m *Member) peerIsGone() {
+	m.unbind()
+	m.tell(errPeerClosed)
+	m.leaveComeback()
+	if m.endDoubt(); !m.decided {
+		m.report(ledger.Status{Why: errPeerClosed})
+	}
+	m.changed()
+}
+
+// lose records that the stream is without a link. Unless that is certain to be a move,
+// it may only be that the peer has exited.
+func (m *Member) lose(why *reason.Error, stalled time.Duration, certain bool) {
+	m.unbind()
+	m.tell(why)
+	switch {
+	case m.closed:
+	case m.on != transport.TCP && !certain:
+		m.startDoubt(why)
+	case m.on != transport.TCP || !m.decided:
+		if !m.decided && why.Code == reason.PathFailed {
+			why = &reason.Error{Code: reason.SetupFailed, Cause: why.Cause} // nothing has moved
+		}
+		m.report(ledger.Status{Why: why, Stall: stalled})
+		m.seekReturn(why)
+	case !m.verified:
+		m.report(ledger.Status{Why: why})
+	}
+	m.changed()
+}
+
+// report decides the path, or changes it.
+func (m *Member) report(s ledger.Status) {
+	if m.closed {
+		return
+	}
+	m.endDoubt()
+	m.entry.Report(s)
+	m.on = s.Transport
+	m.engine.later(m.entry.Announce)
+	if observer := m.observer; observer != nil {
+		m.engine.later(func() { observer(s.Why) })
+	}
+	if !m.decided {
+		m.decided = true
+		stop(m.timer)
+		if decision := m.decision; decision != nil {
+			m.engine.later(func() { close(decision) })
+		}
+	}
+}
+
+// reportAgreed names the path that the two ends have agreed on.
+func (m *Member) reportAgreed() {
+	m.report(ledger.Status{Transport: m.peer.transport.Kind(), Device: m.peer.session.Device, RingSize: settings.Size(m.ring)})
+}
+
+// decideSoon bounds the time until the path is decided, from now.
+func (m *Member) decideSoon() {
+	switch {
+	case m.decided:
+	case m.timer != nil:
+		m.timer.Reset(m.settings.SetupTimeout)
+	default:
+		m.timer = m.engine.in(m.settings.SetupTimeout, m.timeOut)
+	}
+}
+
+// timeOut resets nothing: the call goes on, and may still lead to a link.
+func (m *Member) timeOut() {
+	if m.decided {
+		return
+	}
+	if m.bound && m.answered {
+		m.reportAgreed()
+	} else {
+		m.report(ledger.Status{Why: m.why})
+	}
+	if !m.dialed {
+		m.lone = false
+	}
+	m.changed()
+}
+
+// doubt is the time in which the lifeline shows whether a link has ended because the
+// peer has exited.
+type doubt struct {
+	why   *reason.Error
+	until time.Time
+	timer *time.Timer
+}
+
+// maxDoubt is far more than the time between a process's links and its sockets being closed.
+const maxDoubt = 250 * time.Millisecond
+
+func (m *Member) startDoubt(why *reason.Error) {
+	if m.doubt != nil {
+		return
+	}
+	d := &doubt{why: &reason.Error{Code: reason.PathFailed, Cause: why.Cause}, until: time.Now().Add(min(maxDoubt, m.settings.StallTimeout/3))}
+	m.doubt = d
+	m.entry.Doubt(true)
+	pause := time.Millisecond
+	d.timer = m.engine.in(pause, func() {
+		switch left := time.Until(d.until); {
+		case m.doubt != d:
+		case m.hungUp():
+			m.peerIsGone()
+		case left <= 0:
+			m.lose(d.why, 0, true)
+		default:
+			pause *= 2
+			d.timer.Reset(min(pause, left))
+		}
+	})
+}
+
+func (m *Member) endDoubt() {
+	if m.doubt != nil {
+		m.doubt.timer.Stop()
+		m.doubt = nil
+		m.entry.Doubt(false)
+		m.engine.later(m.entry.Announce)
+	}
+}
+
+// hungUp reports whether the lifeline has ended, other than by a half-close that the
+// peer has told of.
+func (m *Member) hungUp() bool {
+	in := sock.InputOf(m.tcp)
+	return in.Reset || in.FIN && !m.halfClosed
+}
+
+var errClosedEarly = reason.New(reason.SetupFailed, "the connection was closed during set-up")
+
+// Close records that the stream has closed its socket.
+func (m *Member) Close() {
+	e := m.engine
+	e.mu.Lock()
+	defer e.unlock()
+	if !m.decided {
+		m.observer = nil
+		m.report(ledger.Status{Why: errClosedEarly})
+	}
+	if m.bound && m.lease == nil {
+		m.withdraw()
+		m.send(wire.Message{Kind: wire.Decline})
+	}
+	m.closed = true
+	if m.onClose != nil {
+		m.onClose()
+	}
+	m.endDoubt()
+	m.leave()
+	m.tell(errClosedEarly)
+	m.leaveComeback()
+	m.lasting.release()
+	if e.accepted[m.ends] == m {
+		delete(e.accepted, m.ends)
+	}
+	if m.doors != nil {
+		m.doors.shutIfDone()
+	}
+	m.entry.Closed()
+	e.later(m.entry.Announce)
+}

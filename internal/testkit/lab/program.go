@@ -1,0 +1,61 @@
+package lab
+
+import (
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/testkit/lab/agent"
+	"github.com/go-rdma/rdma/internal/testkit/lab/site"
+)
+
+var envSetting = regexp.MustCompile(`^[A-Z][A-Z0-9_]*=`)
+
+// Program builds the main package in dir, which is relative to the module's
+// root, and returns a path that works on every host. Arguments such as
+// "CGO_ENABLED=0" go to the environment of go build, and the rest are its
+// flags. For a test in a guest, the runner does the building outside.
+func Program(t testing.TB, dir string, buildEnvAndFlags ...string) string {
+	t.Helper()
+	p := agent.Program{Dir: filepath.Join(moduleRoot(t), dir)}
+	for _, arg := range buildEnvAndFlags {
+		if envSetting.MatchString(arg) {
+			p.Env = append(p.Env, arg)
+		} else {
+			p.Flags = append(p.Flags, arg)
+		}
+	}
+	if Emulated() {
+		stream, err := net.Dial("unix", site.BuildSocket)
+		require.NoError(t, err, "reaching the runner")
+		defer stream.Close()
+		path, err := agent.RequestBuild(stream, p)
+		require.NoError(t, err)
+		return path
+	}
+	path := filepath.Join(t.TempDir(), filepath.Base(p.Dir))
+	if runtime.GOOS == "windows" {
+		path += ".exe"
+	}
+	require.NoError(t, p.Build(t.Context(), path))
+	return path
+}
+
+func moduleRoot(t testing.TB) string {
+	t.Helper()
+	dir, err := os.Getwd()
+	require.NoError(t, err)
+	for {
+		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
+			return dir
+		}
+		parent := filepath.Dir(dir)
+		require.NotEqual(t, dir, parent, "the test's directory is in no module")
+		dir = parent
+	}
+}
