@@ -102,6 +102,9 @@ func (s *stream) next(p []byte, block bool) (ring []byte, n int, err error) {
 				s.lookAtLifeline()
 			}
 		case f&shut != 0:
+			if r.lease.Poll(link.Arrived) > r.ring.Arrived() {
+				continue
+			}
 			if !sock.InputOf(s.lifeline).Data {
 				return nil, 0, io.EOF
 			}

@@ -33,10 +33,11 @@ type writer struct {
 	confirmed ringbuf.Pos
 	trim      trimmer
 
-	paused  bool        // a Write has waited for the first link
-	owes    bool        // as the path state has it
-	vectors net.Buffers // of the send in progress
-	scratch [][]byte
+	paused     bool        // a Write has waited for the first link
+	owes       bool        // as the path state has it
+	vainRecord bool        // the last send was a link record, and no byte has followed it
+	vectors    net.Buffers // of the send in progress
+	scratch    [][]byte
 	tail
 }
 
@@ -81,9 +82,12 @@ func (s *stream) writeBuffers(v *net.Buffers) (total int64, err error) {
 	defer s.secure()
 	for len(*v) > 0 && err == nil {
 		var n int
-		if w.lease != nil || len((*v)[0]) == 0 {
+		switch {
+		case len((*v)[0]) == 0:
+			err = w.load().interruption()
+		case w.lease != nil:
 			n, err = s.fill((*v)[0])
-		} else {
+		default:
 			n, err = s.writeLifeline(*v)
 		}
 		total += int64(n)
@@ -101,7 +105,7 @@ func (s *stream) writeBuffers(v *net.Buffers) (total int64, err error) {
 func (s *stream) fill(p []byte) (n int, err error) {
 	w := &s.wr
 	if len(p) == 0 {
-		return 0, w.load().writeError()
+		return 0, s.writeNothing()
 	}
 	for n < len(p) && err == nil {
 		var space []byte
@@ -116,6 +120,19 @@ func (s *stream) fill(p []byte) (n int, err error) {
 		}
 	}
 	return n, err
+}
+
+// writeNothing fails as an empty write to the socket does.
+func (s *stream) writeNothing() error {
+	s.reviewRun()
+	err := s.wr.load().writeError()
+	if err == nil && s.wr.lease == nil {
+		_, err = s.send(func() (int64, error) {
+			_, err := s.lifeline.Write(nil)
+			return 0, err
+		})
+	}
+	return err
 }
 
 func (f flags) writeError() error {
@@ -193,6 +210,7 @@ func (s *stream) beginWriteRun(id wire.LeaseID) {
 	w, l := &s.wr, s.writable()
 	if l == nil || l.ID != id {
 		s.path.Writer.EndRun(0, nil)
+		w.vainRecord = true
 		return
 	}
 	l.writing, w.lease, w.ring = inUse, l, ringbuf.NewWriter(l.Size(), l.OutStart)
@@ -227,7 +245,7 @@ func (s *stream) endWriteRun() {
 	s.path.Writer.EndRun(uint64(written-l.OutStart), again)
 	l.writing, l.written, w.owes = finished, written, s.path.Writer.Owes()
 	s.mu.Unlock()
-	w.lease = nil
+	w.lease, w.vainRecord = nil, written == l.OutStart
 	w.onRing.Store(false)
 	w.setOnSocket(true)
 	s.releaseLeases()
@@ -251,7 +269,7 @@ func (s *stream) writeLifeline(parts [][]byte) (int, error) {
 			break
 		}
 	}
-	prefix, n, err := s.beginSend(total)
+	prefix, payload, err := s.beginSend(total)
 	if err != nil {
 		return 0, err
 	}
@@ -259,7 +277,7 @@ func (s *stream) writeLifeline(parts [][]byte) (int, error) {
 	if w.scratch = w.scratch[:0]; len(prefix) > 0 {
 		w.scratch = append(w.scratch, prefix)
 	}
-	for i := 0; n > 0; i++ {
+	for i, n := 0, payload; n > 0; i++ {
 		p := parts[i][:min(len(parts[i]), n)]
 		w.scratch, n = append(w.scratch, p), n-len(p)
 	}
@@ -272,7 +290,13 @@ func (s *stream) writeLifeline(parts [][]byte) (int, error) {
 		return w.vectors.WriteTo(s.lifeline)
 	})
 	clear(w.scratch)
-	return s.endSend(sent, parts[0]), err
+	vain := w.vainRecord
+	w.vainRecord = false
+	n := s.endSend(sent, parts[0])
+	if vain && sent == 0 && errors.Is(err, syscall.EPIPE) {
+		return payload, nil // TCP takes the first write after the peer's Close
+	}
+	return n, err
 }
 
 // briefly is how long a Write waits for the answer to its proposal, or for the link of a

@@ -23,7 +23,7 @@ var sharedRules = []rule{
 
 	addressesAreTCPAddrs,
 	filesAndBuffersReachTheStream,
-	fallbackIsABareTCPConn,
+	plainPeerGivesTheSameType,
 	socketOptionsAreAccepted,
 	isNotMistakenForTLS,
 	closeWriteEndsOneDirection,

@@ -79,14 +79,19 @@ func writeFile(t *testing.T, data []byte) string {
 	return path
 }
 
-func fallbackIsABareTCPConn(t *testing.T, n testnet.Network) {
+// A program that asserts the wrong type must fail before a converted peer has come.
+func plainPeerGivesTheSameType(t *testing.T, n testnet.Network) {
+	usual, _ := pair(t, n)
 	plainServer, plainClient := n, n
 	plainServer.Listen, plainServer.Transport = net.Listen, rdmanet.TCP
 	plainClient.Dial, plainClient.Transport = testnet.Plain().Dial, rdmanet.TCP
 	for _, mixed := range []testnet.Network{plainServer, plainClient} {
 		client, server := pair(t, mixed)
-		assert.IsType(t, &net.TCPConn{}, client)
-		assert.IsType(t, &net.TCPConn{}, server)
+		ours := client
+		if rdmanet.Inspect(client).Code == rdmanet.ReasonUnmanaged {
+			ours = server
+		}
+		assert.IsType(t, usual, ours)
 		exchange(t, client, server)
 	}
 }

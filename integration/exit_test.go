@@ -23,7 +23,7 @@ var exits = []scenario{
 	writeCloseExitReachesAFastReader,
 	writeCloseExitReachesASlowReader,
 	fullBufferOutlivesItsWriter,
-	exitWithoutCloseNeverLosesBytesSilently,
+	exitWithoutCloseLosesNothing,
 	exitWithLingerZeroResets,
 }
 
@@ -157,17 +157,9 @@ func fullBufferOutlivesItsWriter(t *testing.T, r route) {
 	})
 }
 
-func exitWithoutCloseNeverLosesBytesSilently(t *testing.T, r route) {
+func exitWithoutCloseLosesNothing(t *testing.T, r route) {
 	withSender(t, r, writeOnly, func(t *testing.T, sender *lab.Process, c net.Conn) {
-		if r.Transport == rdmanet.RDMA {
-			// A queue pair dies with its process, so the tail may be missing.
-			got, err := io.ReadAll(c)
-			require.True(t, bytes.HasPrefix(lastWords.Bytes(), got), "the %d bytes that came are wrong", len(got))
-			require.ErrorIs(t, requireOpError(t, err, "read"), syscall.ECONNRESET)
-			require.ErrorIs(t, readByte(c), syscall.ECONNRESET)
-		} else {
-			require.NoError(t, lastWords.VerifyAll(c))
-		}
+		require.NoError(t, lastWords.VerifyAll(c))
 		require.NoError(t, sender.Wait(t))
 	})
 }

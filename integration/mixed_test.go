@@ -63,8 +63,8 @@ func serveGreeting(l net.Listener) error {
 func requireGreeting(t *testing.T, server *remote, c net.Conn) {
 	t.Helper()
 	closeIfStuck(t, c)
-	tcp, ok := c.(*net.TCPConn)
-	require.True(t, ok, "want a bare *net.TCPConn, got %T", c)
+	tcp, ok := c.(rdmanet.Conn)
+	require.True(t, ok, "%T is not an rdmanet.Conn", c)
 	require.NoError(t, greeting.Verify(tcp))
 	require.NoError(t, errors.Join(answer.Send(tcp), tcp.CloseWrite()))
 	require.NoError(t, testnet.Payload{}.VerifyAll(tcp))

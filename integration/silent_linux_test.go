@@ -58,10 +58,9 @@ func setupHasATimeLimitOfItsOwn(t *testing.T, r route) {
 	probe.Send(t, server.address)
 	assert.Equal(t, "tcp no-answer waited=true", probe.Line(t))
 
-	// The abandoned set-up leaves no mark on the stream.
+	// The stream is whole, whether or not the call is answered in the end.
 	server.Signal(syscall.SIGCONT)
 	require.Equal(t, "echoed", probe.Line(t))
-	server.requireAccepted(t, 1, rdmanet.TCP)
 }
 
 // dropEverything makes a socket ignore the packets sent to it, like a port behind

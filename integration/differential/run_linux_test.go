@@ -346,20 +346,11 @@ func (r *run) compare(reference *run) {
 		}
 		switch {
 		case got.exact && want.exact && (got.result.N != want.result.N || got.result.Kind != want.result.Kind):
-			if r.knownUnlike(got, want) == "" {
-				r.fail(fmt.Sprintf("%s returns %s", family(got.Op), got.result.Kind),
-					"#%d %v returned (%v), and on TCP (%v)", i+1, got.step, got.result, want.result)
-			}
+			r.fail(fmt.Sprintf("%s returns %s", family(got.Op), got.result.Kind),
+				"#%d %v returned (%v), and on TCP (%v)", i+1, got.step, got.result, want.result)
 		case got.result.Kind == want.result.Kind && got.result.Shape != want.result.Shape:
-			if r.knownUnlike(got, want) == "" {
-				r.fail("an error has the wrong shape",
-					"#%d %v returned a %s, and on TCP a %s", i+1, got.step, got.result.Shape, want.result.Shape)
-			}
-		default:
-			continue
-		}
-		if r.failure == nil {
-			r.used[r.firstID+i] = r.knownUnlike(got, want)
+			r.fail("an error has the wrong shape",
+				"#%d %v returned a %s, and on TCP a %s", i+1, got.step, got.result.Shape, want.result.Shape)
 		}
 	}
 }
