@@ -2,6 +2,7 @@ package provider
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
 	"testing"
 	"time"
@@ -115,6 +116,33 @@ func TestRDMADeviceRemovedUnderAConnection(t *testing.T) {
 		askUntilOK(t, server, "listen", peer.Addr())
 	}
 	require.NoError(t, try(p, at(peer.Addr()), rc.Options{}))
+}
+
+// The process keeps a wildcard listener throughout, and with it the event channel.
+func TestRDMADeviceAddedAgainServesDialsAndTheSamePort(t *testing.T) {
+	p, addr := newProvider(t)
+	_, peer := lab.Guests(t)
+	startEcho(t, listen(t, p, at(addr), false, rc.Options{}))
+	server := startServer(t, peer, peer.Addr(), lab.Options{})
+	server.Send(t, fmt.Sprint("listen ", netip.AddrPortFrom(netip.IPv6Unspecified(), port+1)))
+	require.Equal(t, "ok", server.Line(t))
+	for seed := range uint64(3) {
+		require.Equal(t, "ok", ask(t, server, "hold", addr))
+		e, err := dial(p, at(peer.Addr()), rc.Options{})
+		require.NoError(t, err)
+		t.Cleanup(e.close)
+		require.NoError(t, e.roundTrip(payload{Seed: seed, Size: 5000}))
+		require.NoError(t, try(p, netip.AddrPortFrom(peer.Addr(), port+1), rc.Options{}))
+
+		addBack := peer.RemoveDevice(t)
+		assert.Equal(t, "lost no-device", server.Line(t))
+		addBack()
+		askUntilOK(t, server, "try", addr)
+		require.Equal(t, "ok", ask(t, server, "listen", peer.Addr()))
+		e.close()
+	}
+	require.NoError(t, try(p, at(peer.Addr()), rc.Options{}))
+	assert.Empty(t, server.Stderr())
 }
 
 func TestRDMADeviceRemovedWhileIdle(t *testing.T) {

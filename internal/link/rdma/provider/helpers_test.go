@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rc"
 	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
@@ -52,8 +52,8 @@ func newProvider(t *testing.T) (*Provider, netip.Addr) {
 
 func requireCode(t *testing.T, want reason.Code, err error) {
 	t.Helper()
-	why, ok := errors.AsType[*reason.Error](err)
-	require.True(t, ok, "want a reason with the code %s, got %v", want, err)
+	var why *reason.Error
+	require.ErrorAs(t, err, &why, "want a reason with the code %s, got %v", want, err)
 	require.Equal(t, want, why.Code, "%v", err)
 }
 
@@ -61,6 +61,7 @@ func requireCode(t *testing.T, want reason.Code, err error) {
 // writes, one to send from, and a page for the two grants.
 type end struct {
 	rc.QueuePair
+	intro          []byte // sent with the request
 	limits         rc.Limits
 	mem            []byte
 	in, out, notes []byte
@@ -74,7 +75,7 @@ func newEnd(qp rc.QueuePair) *end {
 	e := &end{QueuePair: qp, completions: make(chan rc.Completion, 1024), failure: make(chan error, 1)}
 	e.close = sync.OnceFunc(func() {
 		qp.Destroy()
-		fabric.UnmapPages(e.mem)
+		link.UnmapPages(e.mem)
 	})
 	return e
 }
@@ -98,7 +99,7 @@ func (e *end) open(ctx context.Context) error {
 		e.Reject(reason.Of(err).Code)
 		return err
 	}
-	if err := e.Establish(ctx); err != nil {
+	if err := e.Establish(ctx, e.intro); err != nil {
 		return err
 	}
 	grant := e.notes[grantSize : 2*grantSize]
@@ -127,7 +128,7 @@ func (e *end) prepare() (err error) {
 	if e.limits, err = e.Create(depth, e); err != nil {
 		return err
 	}
-	if e.mem, err = fabric.MapPages(2*bufferSize + os.Getpagesize()); err != nil {
+	if e.mem, err = link.MapPages(2*bufferSize + os.Getpagesize()); err != nil {
 		return err
 	}
 	e.in, e.out, e.notes = e.mem[:bufferSize], e.mem[bufferSize:2*bufferSize], e.mem[2*bufferSize:]

@@ -19,8 +19,9 @@ import (
 
 func TestMain(m *testing.M) { lab.Main(m, map[string]lab.Role{"puppet": puppet}) }
 
-// puppet obeys "listen ADDRESS" and "try ADDRESS", and answers "ok" or the code
-// of a reason. It says "lost" when a listener fails.
+// puppet obeys "listen ADDRESS", "try ADDRESS" and "hold ADDRESS", which keeps a
+// connection until it fails. It answers "ok" or the code of a reason, and says
+// "lost" when a listener fails.
 func puppet([]string) error {
 	p := New(pinned.NewBudget(settings.GiB))
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
@@ -29,11 +30,19 @@ func puppet([]string) error {
 		if err != nil {
 			return err
 		}
-		var l rc.Listener
-		if verb == "try" {
+		switch verb {
+		case "try":
 			err = try(p, addr, rc.Options{})
-		} else if l, err = p.Listen(addr, false, rc.Options{}); err == nil {
-			go func() { fmt.Println("lost", reason.Of(serve(l)).Code) }()
+		case "hold":
+			var e *end
+			if e, err = dial(p, addr, rc.Options{}); err == nil {
+				go func() { <-e.failure; e.close() }()
+			}
+		case "listen":
+			var l rc.Listener
+			if l, err = p.Listen(addr, false, rc.Options{}); err == nil {
+				go func() { fmt.Println("lost", reason.Of(serve(l)).Code) }()
+			}
 		}
 		if err != nil {
 			fmt.Println(reason.Of(err).Code)

@@ -7,7 +7,6 @@ import (
 	"syscall"
 	"testing"
 	"testing/fstest"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -45,23 +44,24 @@ func TestUnusableDevicesAreSkipped(t *testing.T) {
 }
 
 func TestAMissingDeviceIsRememberedBriefly(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		p, looks := New(pinned.NewBudget(0)), 0
-		p.survey.look = func() ([]card, error) {
-			if looks++; looks == 1 {
-				return nil, reason.New(reason.NoLibrary, "not yet")
-			}
-			return []card{{name: "rxe0"}}, nil
+	p, looks := New(pinned.NewBudget(0)), 0
+	p.survey.look = func() ([]card, error) {
+		if looks++; looks == 1 {
+			return nil, reason.New(reason.NoLibrary, "not yet")
 		}
-		for range 100 {
-			_, err := p.Resolve(t.Context(), netip.Addr{}, at(loopback4), rc.Options{})
-			requireCode(t, reason.NoLibrary, err)
-			_, err = p.Listen(at(loopback4), false, rc.Options{})
-			requireCode(t, reason.NoLibrary, err)
-		}
-		time.Sleep(surveyLife)
-		assert.NoError(t, p.survey.check(nil))
-	})
+		return []card{{name: "rxe0"}}, nil
+	}
+	requireCode(t, reason.NoLibrary, p.Usable(nil))
+	assert.LessOrEqual(t, time.Until(p.survey.expires), surveyLife)
+
+	p.survey.expires = time.Now().Add(time.Hour)
+	_, err := p.Resolve(t.Context(), netip.Addr{}, at(loopback4), rc.Options{})
+	requireCode(t, reason.NoLibrary, err)
+	_, err = p.Listen(at(loopback4), false, rc.Options{})
+	requireCode(t, reason.NoLibrary, err)
+
+	p.survey.expires = time.Now()
+	assert.NoError(t, p.Usable(nil))
 }
 
 func TestErrorsGetTheirCodes(t *testing.T) {
@@ -97,7 +97,7 @@ func TestCompletionsOfAnEarlierOccupantAreDropped(t *testing.T) {
 }
 
 func FuzzGreeting(f *testing.F) {
-	f.Add(greeting{version: version, loopback: true}.bytes())
+	f.Add(greeting{version: version, loopback: true, intro: []byte("intro")}.bytes())
 	f.Add(append(greeting{version: version, code: reason.Memlock}.bytes(), make([]byte, 100)...))
 	f.Add(greeting{version: version + 1, code: reason.Version}.bytes())
 	f.Add([]byte(magic + "\x01\x00\xffshort"))
@@ -109,6 +109,7 @@ func FuzzGreeting(f *testing.F) {
 			again, ok := parseGreeting(g.bytes())
 			require.True(t, ok)
 			require.Equal(t, g, again)
+			g.intro = nil
 			require.LessOrEqual(t, len(g.bytes()), 56, "a request has no more room")
 		}
 	})

@@ -83,6 +83,25 @@ func TestRDMAListensOnEachAddress(t *testing.T) {
 	}
 }
 
+func TestRDMATheLongestIntroReachesAFreePort(t *testing.T) {
+	p, addr := newProvider(t)
+	l := listen(t, p, netip.AddrPortFrom(addr, 0), false, rc.Options{})
+	require.NotZero(t, l.Port())
+	qp, err := p.Resolve(t.Context(), addr, netip.AddrPortFrom(addr, l.Port()), rc.Options{})
+	require.NoError(t, err)
+	e := newEnd(qp)
+	defer e.close()
+	e.intro = payload{Seed: 5, Size: rc.MaxIntro}.Bytes()
+	opened := make(chan error, 1)
+	go func() { opened <- e.open(t.Context()) }()
+
+	request, err := l.Accept()
+	require.NoError(t, err)
+	assert.Equal(t, e.intro, request.Intro())
+	request.Destroy()
+	requireCode(t, reason.Busy, <-opened)
+}
+
 func TestRDMANoListener(t *testing.T) {
 	p, _ := newProvider(t)
 	_, peer := lab.RDMAHosts(t)
@@ -99,7 +118,7 @@ func TestRDMAFlushesDoNotHideARejection(t *testing.T) {
 
 	native.manager.mu.Lock() // holds the event back
 	established := make(chan error, 1)
-	go func() { established <- e.Establish(t.Context()) }()
+	go func() { established <- e.Establish(t.Context(), nil) }()
 	assert.Eventually(t, func() bool { return p.Counts().Completions >= uint64(depth.Receive) }, patience, time.Millisecond)
 	native.manager.mu.Unlock()
 	requireCode(t, reason.PlainPeer, <-established)

@@ -155,6 +155,27 @@ func TestRDMAKeysWorkOnTheirOwnConnectionOnly(t *testing.T) {
 	assert.Equal(t, rc.Immediate, c.Event)
 }
 
+// The counts that it logs are the measure of the data path's cost.
+func TestRDMANativeCallsForEachMessage(t *testing.T) {
+	p, _ := newProvider(t)
+	_, peer := lab.RDMAHosts(t)
+	startServer(t, peer, peer.Addr(), lab.Options{})
+	e, err := dial(p, at(peer.Addr()), rc.Options{})
+	require.NoError(t, err)
+	defer e.close()
+	const rounds = 500
+	before := p.Counts()
+	for seed := range uint64(rounds) {
+		require.NoError(t, e.roundTrip(payload{Seed: seed, Size: 64}))
+	}
+	after := p.Counts()
+	calls, wakeUps := float64(after.NativeCalls-before.NativeCalls)/rounds, float64(after.WakeUps-before.WakeUps)/rounds
+	t.Logf("%.2f native calls and %.2f wake-ups for each echo", calls, wakeUps)
+	// Two posts, and for each of two completions a notification, an arming and a poll.
+	assert.LessOrEqual(t, calls, 8.1)
+	assert.EqualValues(t, 2*rounds, after.WorkRequests-before.WorkRequests)
+}
+
 // counter is a handler that does not allocate.
 type counter struct{ completions atomic.Int64 }
 
