@@ -126,7 +126,8 @@ func (s *stream) tidy() {
 func (s *stream) mayMeetResend() bool {
 	w := &s.wr
 	most := int(s.rd.resendable.Load())
-	return most > 0 && w.discarded <= most && w.counts[transport.TCP].Load() > 0 && sock.HealthOf(s.lifeline).Unacked > 0
+	return most > 0 && w.discarded <= most && w.counts[transport.TCP].Load() > 0 &&
+		sock.HealthOf(s.lifeline).Unacked > 0 && !sock.InputOf(s.lifeline).FIN
 }
 
 func (s *stream) setUnsafe(unsafe bool) {
@@ -258,7 +259,9 @@ func (s *stream) letGo() {
 		// Unread input would turn the FIN into a reset, and the end of a stream that
 		// is whole in the peer's ring into an error.
 		_ = s.lifeline.CloseWrite()
-		sock.Discard(s.lifeline)
+		if !s.rd.has(shut) { // a socket that is shut for reading would not open its window again
+			sock.Discard(s.lifeline)
+		}
 	}
 	raceRelease()
 	w.raise(gone)

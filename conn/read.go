@@ -297,6 +297,9 @@ func (s *stream) lifelineEnded(err error) error {
 	case errors.Is(err, os.ErrDeadlineExceeded), err == io.EOF && s.rd.has(shut):
 		return err
 	}
+	if err != io.EOF {
+		s.wr.raise(broken) // a link may not have heard of it yet
+	}
 	s.mu.Lock()
 	bare := s.path.Reader.State() == path.Bare
 	s.mu.Unlock()
