@@ -1,6 +1,6 @@
 # See docs/testing.md.
 
-MODULES := . $(patsubst %/go.mod,./%,$(wildcard bench/go.mod))
+MODULES := . $(patsubst %/go.mod,./%,$(wildcard */go.mod))
 PLATFORMS := linux/arm64 linux/386 darwin/arm64 windows/amd64
 
 # The race detector needs cgo, which Go turns off when it finds no C compiler.

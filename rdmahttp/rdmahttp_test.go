@@ -74,7 +74,8 @@ func TestTLSKeepsHTTP2(t *testing.T) {
 
 func TestTransportHasTheUsualDefaults(t *testing.T) {
 	want, got := reflect.ValueOf(http.DefaultTransport).Elem(), reflect.ValueOf(rdmahttp.NewTransport(nil)).Elem()
-	for field, value := range want.Fields() {
+	for i := range want.NumField() {
+		field, value := want.Type().Field(i), want.Field(i)
 		if ours := got.FieldByIndex(field.Index); field.IsExported() && value.Kind() == reflect.Func {
 			assert.Equal(t, value.IsNil(), ours.IsNil(), field.Name)
 		} else if field.IsExported() && field.Name != "TLSClientConfig" && field.Name != "TLSNextProto" { // which use fills in

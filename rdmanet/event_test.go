@@ -139,7 +139,8 @@ func TestLogHandlerMayDialThroughTheLibrary(t *testing.T) {
 	defer slog.SetDefault(slog.Default())
 	slog.SetDefault(slog.New(slog.NewTextHandler(out, nil)))
 	t.Setenv("RDMANET_LOG", "info")
-	defer process.Configure(new(settings.Default()))
+	defaults := settings.Default()
+	defer process.Configure(&defaults)
 
 	testnet.TCP().Pair(t)
 	process.FlushLog(testnet.Patience)

@@ -41,7 +41,7 @@ func TestManualHasTheSettingsOfTheCode(t *testing.T) {
 			documented[row[0]] = row[2]
 		}
 	}
-	for field := range reflect.TypeFor[rdmanet.Config]().Fields() {
+	for _, field := range reflect.VisibleFields(reflect.TypeFor[rdmanet.Config]()) {
 		wantFields = append(wantFields, field.Name)
 	}
 	assert.ElementsMatch(t, settings.Variables(), variables)

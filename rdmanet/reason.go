@@ -70,7 +70,8 @@ const (
 // CodeOf returns the code of the reason in err's chain, or "" if there is none.
 // A dial that fails because TCP is not allowed has one.
 func CodeOf(err error) ReasonCode {
-	if why, ok := errors.AsType[*reason.Error](err); ok {
+	var why *reason.Error
+	if errors.As(err, &why) {
 		return ReasonCode(why.Code)
 	}
 	return ""

@@ -6,7 +6,7 @@ import (
 )
 
 // mailbox is a queue whose producer never waits. It allocates only to grow.
-type mailbox[T AsyncEvent | Completion | Event] struct {
+type mailbox[T any] struct {
 	ready  chan struct{} // has a token if a taker should look again
 	closed chan struct{}
 
@@ -16,7 +16,7 @@ type mailbox[T AsyncEvent | Completion | Event] struct {
 	err   error
 }
 
-func newMailbox[T AsyncEvent | Completion | Event]() *mailbox[T] {
+func newMailbox[T any]() *mailbox[T] {
 	return &mailbox[T]{ready: make(chan struct{}, 1), closed: make(chan struct{})}
 }
 

@@ -11,9 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/go-rdma/rdma/cmd/rdmanet/internal/doctor"
+	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
-	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -24,7 +24,8 @@ var (
 
 func exitOf(t *testing.T, p *lab.Process) exitCode {
 	t.Helper()
-	if exit, ok := errors.AsType[*lab.ExitError](p.Wait(t)); ok {
+	var exit *lab.ExitError
+	if errors.As(p.Wait(t), &exit) {
 		return exitCode(exit.Code)
 	}
 	return exitOK

@@ -17,7 +17,7 @@ import (
 
 // explainFlag adds what is accepted to the error about an unknown flag.
 func explainFlag(cmd *cobra.Command, err error) error {
-	if _, unknown := errors.AsType[*pflag.NotExistError](err); !unknown {
+	if !strings.HasPrefix(err.Error(), "unknown ") { // pflag has a type for it only since 1.0.7
 		return err
 	}
 	var names []string

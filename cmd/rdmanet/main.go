@@ -41,7 +41,7 @@ func run(args []string, stdout, stderr io.Writer) exitCode {
 		return exitOK
 	}
 	fmt.Fprintf(stderr, "%s: %s\n", cmd.CommandPath(), printable(err.Error()))
-	if _, ok := errors.AsType[failure](err); ok {
+	if errors.As(err, new(failure)) {
 		return exitFailed
 	}
 	fmt.Fprintf(stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())

@@ -57,13 +57,15 @@ func TestProbeSaysWhyNoBetter(t *testing.T) {
 	assert.Equal(t, rdmanet.ReasonPlainPeer, result.Code)
 }
 
+func chosen(t rdmanet.Transport) *rdmanet.Transport { return &t }
+
 func TestProbeAsAReadinessCheck(t *testing.T) {
 	leak.Check(t)
 	l := testnet.SharedMemory(t).Listener(t)
 	address := l.Addr().String()
-	assert.Equal(t, new(rdmanet.SharedMemory), probeJSON(t, exitOK, "--REQUIRE=shm", address).Transport)
-	assert.Equal(t, new(rdmanet.SharedMemory), probeJSON(t, exitOK, "--require=", "--timeout=", address).Transport)
-	assert.Equal(t, new(rdmanet.TCP), probeJSON(t, exitFailed, "--require=rdma", address).Transport)
+	assert.Equal(t, chosen(rdmanet.SharedMemory), probeJSON(t, exitOK, "--REQUIRE=shm", address).Transport)
+	assert.Equal(t, chosen(rdmanet.SharedMemory), probeJSON(t, exitOK, "--require=", "--timeout=", address).Transport)
+	assert.Equal(t, chosen(rdmanet.TCP), probeJSON(t, exitFailed, "--require=rdma", address).Transport)
 	require.NoError(t, l.Close())
 	result := probeJSON(t, exitFailed, address)
 	assert.Nil(t, result.Transport)
@@ -75,6 +77,6 @@ func TestRDMAProbeOfALocalServerCanRequireRDMA(t *testing.T) {
 	t.Setenv("RDMANET_SETUP_TIMEOUT", testnet.Patience.String())
 	n := testnet.New(testnet.RDMA(t).Host, rdmanet.Config{Transports: []rdmanet.Transport{rdmanet.SharedMemory, rdmanet.RDMA, rdmanet.TCP}})
 	result := probeJSON(t, exitOK, "--require=rdma", n.Listener(t).Addr().String())
-	assert.Equal(t, new(rdmanet.RDMA), result.Transport)
+	assert.Equal(t, chosen(rdmanet.RDMA), result.Transport)
 	assert.NotEmpty(t, result.Device)
 }

@@ -114,7 +114,8 @@ func Wrap(code Code, doing string, err error) *Error {
 
 // Of returns the reason in err's chain. Any other error is a failed set-up.
 func Of(err error) *Error {
-	if r, ok := errors.AsType[*Error](err); ok {
+	var r *Error
+	if errors.As(err, &r) {
 		return r
 	}
 	if outOfDescriptors(err) {

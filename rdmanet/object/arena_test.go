@@ -11,7 +11,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"pgregory.net/rapid"
 
 	"github.com/go-rdma/rdma/rdmanet/object"
 )
@@ -96,11 +95,12 @@ func (a atlas) survey(root object.Ref[town]) (lines []string, err error) {
 
 func TestRandomArenasArriveWhole(t *testing.T) {
 	collectConstantly(t)
-	rapid.Check(t, func(t *rapid.T) {
-		wire := &tape{piece: rapid.SampledFrom([]int{0, 1, 100}).Draw(t, "piece")}
+	eachSeed(t, func(t *testing.T, random *rand.Rand) {
+		wire := &tape{piece: []int{0, 1, 100}[random.IntN(3)]}
 		s, r := object.NewArenaSender[town](wire), object.NewArenaReceiver[town](wire)
 		from, into := newAtlas(32<<10), newAtlas(32<<10)
-		for _, seed := range rapid.SliceOfN(rapid.Uint64(), 1, 3).Draw(t, "seeds") {
+		for range 1 + random.IntN(3) {
+			seed := random.Uint64()
 			from.arena.Reset()
 			root, want := from.build(t, seed, 1+int(seed%100))
 			require.NoError(t, s.Send(from.arena, root))

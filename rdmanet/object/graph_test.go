@@ -137,7 +137,7 @@ func (g grower) dynamic(v *node) any {
 func (g grower) fill(v *node) {
 	*v = node{
 		ID: g.Int64(), flag: g.IntN(2) == 0, small: uint16(g.Uint32()), weight: math.Float64frombits(g.Uint64()),
-		name: string(g.bytes()), next: g.pick(), pair: [2]cell{g.cell(), g.cell()}, blob: g.bytes(), count: new(g.Int32()),
+		name: string(g.bytes()), next: g.pick(), pair: [2]cell{g.cell(), g.cell()}, blob: g.bytes(), count: pointerTo(g.Int32()),
 		shape: []shape{nil, square{g.Float32()}, holder{g.pick()}, g.pick()}[g.IntN(4)],
 		at:    time.Unix(g.Int64N(1<<34), g.Int64N(1e9)).In([]*time.Location{time.UTC, time.Local, time.FixedZone("X", g.IntN(9999))}[g.IntN(3)]),
 		addr:  []netip.Addr{{}, netip.MustParseAddr("192.0.2.7"), netip.MustParseAddr("fe80::1%eth0"), netip.MustParseAddr("::ffff:192.0.2.7")}[g.IntN(4)],

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"runtime/debug"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -13,11 +14,19 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"pgregory.net/rapid"
 
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet/object"
 )
+
+func pointerTo[T any](v T) *T { return &v }
+
+// eachSeed runs a subtest for each of 100 seeds.
+func eachSeed(t *testing.T, test func(*testing.T, *rand.Rand)) {
+	for seed := range 100 {
+		t.Run(strconv.Itoa(seed), func(t *testing.T) { test(t, rand.New(rand.NewPCG(uint64(seed), 0))) })
+	}
+}
 
 // collectConstantly keeps the garbage collector running until the test ends.
 func collectConstantly(t *testing.T) {
@@ -42,11 +51,12 @@ func collectConstantly(t *testing.T) {
 
 func TestRandomGraphsKeepTheirSharingAndCycles(t *testing.T) {
 	collectConstantly(t)
-	rapid.Check(t, func(t *rapid.T) {
-		wire := &tape{piece: rapid.SampledFrom([]int{0, 1, 7, 5000}).Draw(t, "piece")}
+	eachSeed(t, func(t *testing.T, random *rand.Rand) {
+		wire := &tape{piece: []int{0, 1, 7, 5000}[random.IntN(4)]}
 		s, r := object.NewSender[*node](wire), object.NewReceiver[*node](wire)
 		var want, got []*node
-		for _, seed := range rapid.SliceOfN(rapid.Uint64(), 1, 3).Draw(t, "seeds") {
+		for range 1 + random.IntN(3) {
+			seed := random.Uint64()
 			n := 1 + int(seed%uint64(scaled(150)))
 			sent := newGraph(seed, n)
 			require.NoError(t, s.Send(sent))
@@ -61,9 +71,9 @@ func TestRandomGraphsKeepTheirSharingAndCycles(t *testing.T) {
 }
 
 func TestTheComparisonSeesLostSharing(t *testing.T) {
-	one := new(1)
-	assert.Contains(t, difference([]*int{one, one}, []*int{new(1), new(1)}), "shared")
-	assert.Contains(t, difference([]*int{new(1), new(1)}, []*int{one, one}), "shared")
+	one := pointerTo(1)
+	assert.Contains(t, difference([]*int{one, one}, []*int{pointerTo(1), pointerTo(1)}), "shared")
+	assert.Contains(t, difference([]*int{pointerTo(1), pointerTo(1)}, []*int{one, one}), "shared")
 	assert.NotEmpty(t, difference(newGraph(1, 9), newGraph(2, 9)))
 }
 
@@ -107,7 +117,7 @@ func TestFirstSightCostsNoMetadata(t *testing.T) {
 	const n = 100_000
 	values := make([]*int64, n)
 	for i := range values {
-		values[i] = new(int64(i))
+		values[i] = pointerTo(int64(i))
 	}
 	assert.Less(t, len(encode(t, values)), 8*n+n/100)
 }
@@ -131,7 +141,7 @@ func TestNamedReferencesShareWithUnnamedOnes(t *testing.T) {
 			d map[int]table
 		}
 	)
-	one, m := new(1), table{}
+	one, m := pointerTo(1), table{}
 	m[0] = m
 	got := roundTrip(t, all{one, one, m, m})
 	assert.Same(t, (*int)(got.b), got.a)
@@ -195,7 +205,7 @@ func TestValuesThatAreMostlyNothing(t *testing.T) {
 	type chain *chain
 	var c chain
 	for range 200_000 {
-		c = new(c)
+		c = pointerTo(c)
 	}
 	assert.Empty(t, difference(c, roundTrip(t, c)))
 	assert.Len(t, roundTrip(t, make([]sparse, 1000)), 1000)

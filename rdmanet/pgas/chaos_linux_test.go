@@ -134,8 +134,8 @@ func (w *worker) note(err error) {
 	}
 	w.mu.Lock() // which a worker that leaves never gives up
 	defer w.mu.Unlock()
-	lost, ok := errors.AsType[*pgas.LostError](err)
-	require.True(w, ok, "%v", err)
+	var lost *pgas.LostError
+	require.ErrorAs(w, err, &lost)
 	known := w.named[lost.Rank]
 	w.named[lost.Rank] = true
 	if w.job.Reaction != goesOn {

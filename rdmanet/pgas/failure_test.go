@@ -36,7 +36,8 @@ var disasters = map[string]func(member){
 
 func names(t assert.TestingT, rank pgas.Rank, err error) {
 	assert.ErrorIs(t, err, pgas.ErrRankLost)
-	if lost, ok := errors.AsType[*pgas.LostError](err); assert.True(t, ok) {
+	var lost *pgas.LostError
+	if assert.ErrorAs(t, err, &lost) {
 		assert.Equal(t, rank, lost.Rank, "%v", err)
 	}
 }
@@ -182,8 +183,8 @@ func TestOverwrittenContainersGiveErrors(t *testing.T) {
 func TestALaterFailureIsToldFromALeaver(t *testing.T) {
 	groups := groupHere(t, 5, pgas.Config{})
 	lossOf := func(g *pgas.Group, r pgas.Rank) [2]pgas.Rank {
-		lost, ok := errors.AsType[*pgas.LostError](errOf(g.Malloc(t.Context(), 1, r)))
-		require.True(t, ok)
+		var lost *pgas.LostError
+		require.ErrorAs(t, errOf(g.Malloc(t.Context(), 1, r)), &lost)
 		return [2]pgas.Rank{lost.Rank, lost.Missing}
 	}
 	require.NoError(t, groups[1].Close())

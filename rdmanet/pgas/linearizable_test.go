@@ -1,12 +1,12 @@
 package pgas_test
 
 import (
-	"maps"
+	"cmp"
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
-	"github.com/anishathalye/porcupine"
 	"github.com/stretchr/testify/assert"
 
 	"github.com/go-rdma/rdma/internal/tasks"
@@ -52,17 +52,67 @@ func (m member) history(steps int, do func(*event, *rand.Rand)) []event {
 	return collect(log.All(m.ctx))
 }
 
-// judge checks a history against a step function on comparable states.
-func judge[S comparable](events []event, step func(S, event) (bool, S)) porcupine.CheckResult {
-	byKey := map[int32][]porcupine.Operation{}
-	for _, e := range events {
-		byKey[e.Key] = append(byKey[e.Key], porcupine.Operation{Input: e, Call: e.Call, Return: e.Return})
+// A verdict says whether a history is linearizable.
+type verdict string
+
+const (
+	legal     verdict = "legal"
+	illegal   verdict = "illegal"
+	undecided verdict = "undecided in the time allowed"
+)
+
+// judge checks the history of each key against a step function on comparable states.
+func judge[S comparable](events []event, step func(S, event) (bool, S)) verdict {
+	byKey := map[int32][]event{}
+	for _, e := range slices.SortedFunc(slices.Values(events), func(a, b event) int { return cmp.Compare(a.Call, b.Call) }) {
+		byKey[e.Key] = append(byKey[e.Key], e)
 	}
-	return porcupine.CheckOperationsTimeout(porcupine.Model{
-		Partition: func([]porcupine.Operation) [][]porcupine.Operation { return slices.Collect(maps.Values(byKey)) },
-		Init:      func() any { return *new(S) },
-		Step:      func(state, input, _ any) (bool, any) { return step(state.(S), input.(event)) },
-	}, slices.Concat(slices.Collect(maps.Values(byKey))...), testnet.Patience/2)
+	deadline := time.Now().Add(testnet.Patience / 2)
+	for _, history := range byKey {
+		if v := linearize(history, step, deadline); v != legal {
+			return v
+		}
+	}
+	return legal
+}
+
+// linearize searches for a legal order of events that are sorted by their calls. It is
+// the search of Wing and Gong, with Lowe's memory of the positions already tried.
+func linearize[S comparable](events []event, step func(S, event) (bool, S), deadline time.Time) verdict {
+	type position struct {
+		placed string
+		state  S
+	}
+	placed, tried := make([]byte, len(events)), map[position]bool{}
+	var search func(S) verdict
+	search = func(state S) verdict {
+		first, here := slices.Index(placed, 0), position{string(placed), state}
+		switch {
+		case first < 0:
+			return legal
+		case tried[here]:
+			return illegal
+		case time.Now().After(deadline):
+			return undecided
+		}
+		tried[here] = true
+		// An event may come next if no other that is left returned before its call.
+		for i, limit := first, events[first].Return; i < len(events) && events[i].Call <= limit; i++ {
+			if placed[i] != 0 {
+				continue
+			}
+			limit = min(limit, events[i].Return)
+			if ok, next := step(state, events[i]); ok {
+				placed[i] = 1
+				if v := search(next); v != illegal {
+					return v
+				}
+				placed[i] = 0
+			}
+		}
+		return illegal
+	}
+	return search(*new(S))
 }
 
 func overlap(events []event) bool {
@@ -115,7 +165,7 @@ func testMapIsLinearizable(m member) {
 	})
 	if m.Rank() == 0 {
 		assert.True(m, overlap(events))
-		assert.Equal(m, porcupine.Ok, judge(events, mapStep))
+		assert.Equal(m, legal, judge(events, mapStep))
 	}
 }
 
@@ -193,17 +243,17 @@ func testDequeIsLinearizable(m member) {
 	})
 	if m.Rank() == 0 {
 		assert.True(m, overlap(events))
-		assert.Equal(m, porcupine.Ok, judge(events, withHindsight(events)))
+		assert.Equal(m, legal, judge(events, withHindsight(events)))
 	}
 }
 
 func TestTheJudgeSeesWrongHistories(t *testing.T) {
-	assert.Equal(t, porcupine.Illegal, judge([]event{
+	assert.Equal(t, illegal, judge([]event{
 		{Call: 1, Return: 2, Kind: mapStore, Value: 7}, {Call: 3, Return: 4, Kind: mapLoad},
 	}, mapStep))
 	poppedTwice := []event{
 		{Call: 1, Return: 2, Kind: pushBack, Value: 7},
 		{Call: 3, Return: 6, Kind: popFront, Seen: 7, OK: true}, {Call: 4, Return: 5, Kind: popBack, Seen: 7, OK: true},
 	}
-	assert.Equal(t, porcupine.Illegal, judge(poppedTwice, withHindsight(poppedTwice)))
+	assert.Equal(t, illegal, judge(poppedTwice, withHindsight(poppedTwice)))
 }

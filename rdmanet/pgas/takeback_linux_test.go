@@ -93,11 +93,11 @@ func accessorRole([]string) error {
 				time.Sleep(time.Millisecond) // it runs for long
 			}
 		}
-		lost, isLost := errors.AsType[*pgas.LostError](err)
-		if seen.BadAddress = errors.Is(err, pgas.ErrBadAddress); isLost {
+		var lost *pgas.LostError
+		if seen.BadAddress = errors.Is(err, pgas.ErrBadAddress); errors.As(err, &lost) {
 			seen.Lost = append(seen.Lost, lost.Rank)
 		}
-		assert.True(m, isLost || seen.BadAddress, "%v", err)
+		assert.True(m, lost != nil || seen.BadAddress, "%v", err)
 		fmt.Printf("%s\n", must(json.Marshal(seen)))
 		lines.Scan()
 		check(m.Close())

@@ -37,7 +37,8 @@ func pointerIn(t reflect.Type) (path string, found bool) {
 		path, found = pointerIn(t.Elem())
 		return "[…]" + path, found && t.Len() > 0
 	case reflect.Struct:
-		for field := range t.Fields() {
+		for i := range t.NumField() {
+			field := t.Field(i)
 			if path, found = pointerIn(field.Type); found {
 				return "." + field.Name + path, true
 			}

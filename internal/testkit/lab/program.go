@@ -16,13 +16,13 @@ import (
 
 var envSetting = regexp.MustCompile(`^[A-Z][A-Z0-9_]*=`)
 
-// Program builds the main package in dir, which is relative to the module's
+// Program builds the main package in dir, which is relative to the repository's
 // root, and returns a path that works on every host. Arguments such as
 // "CGO_ENABLED=0" go to the environment of go build, and the rest are its
 // flags. For a test in a guest, the runner does the building outside.
 func Program(t testing.TB, dir string, buildEnvAndFlags ...string) string {
 	t.Helper()
-	p := agent.Program{Dir: filepath.Join(moduleRoot(t), dir)}
+	p := agent.Program{Dir: filepath.Join(repositoryRoot(t), dir)}
 	for _, arg := range buildEnvAndFlags {
 		if envSetting.MatchString(arg) {
 			p.Env = append(p.Env, arg)
@@ -46,16 +46,17 @@ func Program(t testing.TB, dir string, buildEnvAndFlags ...string) string {
 	return path
 }
 
-func moduleRoot(t testing.TB) string {
+// repositoryRoot finds the library's module, in which the others lie.
+func repositoryRoot(t testing.TB) string {
 	t.Helper()
 	dir, err := os.Getwd()
 	require.NoError(t, err)
 	for {
-		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
+		if _, err := os.Stat(filepath.Join(dir, "internal", "testkit", "lab")); err == nil {
 			return dir
 		}
 		parent := filepath.Dir(dir)
-		require.NotEqual(t, dir, parent, "the test's directory is in no module")
+		require.NotEqual(t, dir, parent, "the test's directory is outside the repository")
 		dir = parent
 	}
 }

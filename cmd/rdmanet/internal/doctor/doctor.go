@@ -42,9 +42,10 @@ func Examine(ctx context.Context) Report {
 	}
 	var err error
 	if f.settings, err = settings.FromEnv(os.Getenv); err != nil {
-		f.settings = new(settings.Default()) // the trials report the error
+		defaults := settings.Default()
+		f.settings = &defaults // the trials report the error
 	}
-	f.devices = readDevices(f.root, f.settings.Devices)
+	f.devices = readDevices(f.root, os.Readlink, f.settings.Devices)
 	f.bindings = readBindings()
 
 	f.trials = append(f.trials, f.try(ctx, rdmanet.TCP, ""), f.try(ctx, rdmanet.SharedMemory, ""))

@@ -31,6 +31,7 @@ type host struct {
 }
 
 func newHost() *host {
+	defaults := settings.Default()
 	h := &host{files: fstest.MapFS{
 		card + "device/driver": {Mode: fs.ModeSymlink, Data: []byte("../../bus/pci/drivers/mlx5_core")},
 	}}
@@ -46,7 +47,7 @@ func newHost() *host {
 		h.write(name, text)
 	}
 	h.facts = facts{
-		root: h.files, open: func(string) error { return nil }, settings: new(settings.Default()), memlock: settings.GiB,
+		root: h.files, open: func(string) error { return nil }, settings: &defaults, memlock: settings.GiB,
 		bindings: []binding{{device: "mlx5_0", port: "1", mtu: 4096, netdev: "ens1", netdevMTU: 9000}},
 		trials:   []trial{{transport: rdmanet.RDMA, device: "mlx5_0"}},
 	}
@@ -60,7 +61,7 @@ func (h *host) refuse(code reason.Code) {
 }
 
 func (h *host) report(t *testing.T) Report {
-	h.devices = readDevices(h.root, h.settings.Devices)
+	h.devices = readDevices(h.root, h.readLink, h.settings.Devices)
 	r := h.judge()
 	for _, f := range r.Findings {
 		assert.Equal(t, f.Status == OK, f.Fix == "", "%+v", f)
@@ -175,4 +176,11 @@ func TestCapacityCountsQueuesAndShrinkingRings(t *testing.T) {
 	assert.Equal(t, 67, capacity(8*settings.MiB, 0, page))
 	assert.Equal(t, 3, capacity(8*settings.MiB, settings.MiB, page))
 	assert.Zero(t, capacity(96*settings.KiB, 0, page))
+}
+
+func (h *host) readLink(name string) (string, error) {
+	if file := h.files[strings.TrimPrefix(name, "/")]; file != nil && file.Mode&fs.ModeSymlink != 0 {
+		return string(file.Data), nil
+	}
+	return "", fs.ErrNotExist
 }

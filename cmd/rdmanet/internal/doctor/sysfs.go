@@ -68,7 +68,10 @@ func readNames(root fs.FS, dir string) []string {
 	return names
 }
 
-func readDevices(root fs.FS, allowed []string) []device {
+// linkReader returns the target of a symbolic link, which an fs.FS cannot in Go 1.24.
+type linkReader func(name string) (string, error)
+
+func readDevices(root fs.FS, readLink linkReader, allowed []string) []device {
 	class, _ := fs.Sub(root, classDir) // the name is valid
 	faults := provider.Faults(class, allowed)
 	nodes := make(map[string]string)
@@ -78,7 +81,7 @@ func readDevices(root fs.FS, allowed []string) []device {
 	var devices []device
 	for _, name := range readNames(class, ".") {
 		d := device{
-			name: name, driver: readDriver(class, name), firmware: readText(class, name+"/fw_ver"),
+			name: name, driver: readDriver(class, readLink, name), firmware: readText(class, name+"/fw_ver"),
 			node: nodes[name], fault: faults[name],
 		}
 		for _, number := range readNames(class, name+"/ports") {
@@ -91,7 +94,7 @@ func readDevices(root fs.FS, allowed []string) []device {
 
 // readDriver does not go by the device's name, which is the operator's choice. A
 // software device may link to the driver of the Ethernet card below it.
-func readDriver(class fs.FS, name string) string {
+func readDriver(class fs.FS, readLink linkReader, name string) string {
 	_, noParent := fs.Stat(class, name+"/parent") // only Soft-RoCE has this file
 	switch description := readText(class, name+"/node_desc"); {
 	case noParent == nil || description == "rxe":
@@ -99,7 +102,7 @@ func readDriver(class fs.FS, name string) string {
 	case strings.HasPrefix(description, "Software iWARP"):
 		return "siw"
 	}
-	if link, err := fs.ReadLink(class, name+"/device/driver"); err == nil {
+	if link, err := readLink(path.Join("/", classDir, name, "device/driver")); err == nil {
 		return path.Base(link)
 	}
 	return ""

@@ -46,7 +46,8 @@ func main() {
 		return
 	}
 	fmt.Fprintln(os.Stderr, "rxe:", err)
-	if exit, ok := errors.AsType[*agent.ExitError](err); ok && exit.Code > 0 {
+	var exit *agent.ExitError
+	if errors.As(err, &exit) && exit.Code > 0 {
 		os.Exit(exit.Code)
 	}
 	os.Exit(1)
