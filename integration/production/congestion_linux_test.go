@@ -7,22 +7,23 @@ import (
 	"hash/crc32"
 	"io"
 	"net"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
 // sumRole answers each stream with its checksum, and keeps the connection open.
 func sumRole(args []string) error {
-	err := listenAndServe(args[0], func(c net.Conn) {
+	_, err := listenAndServe(args[0], func(c net.Conn) {
 		var size int64
 		for binary.Read(c, binary.BigEndian, &size) == nil {
 			sum := crc32.NewIEEE()
@@ -76,15 +77,22 @@ func TestOneBrokenLinkOnABusyPathMoves(t *testing.T) {
 	device.Break(sim.LoseOutgoing)
 	busy, busyPeer := n.Pair(t)
 
+	var stall atomic.Int64
+	defer rdmanet.Observe(func(e rdmanet.Event) {
+		if e.Kind == rdmanet.EventMoved && e.Local.String() == broken.LocalAddr().String() {
+			stall.Store(int64(e.Info.Stall))
+		}
+	})()
 	held := testnet.Payload{Seed: 6, Size: 500}
-	require.NoError(t, held.Send(broken))
-	for seed, end := uint64(0), time.Now().Add(testnet.Patience); !rdmanet.Inspect(broken).Moved; seed++ {
+	sent := make(chan error, 1)
+	go func() { sent <- held.Send(broken) }()
+	for seed, end := uint64(0), time.Now().Add(testnet.Patience); stall.Load() == 0; seed++ {
 		p := testnet.Payload{Seed: seed, Size: 200}
 		require.NoError(t, errors.Join(p.Send(busy), p.Verify(busyPeer)))
 		require.True(t, time.Now().Before(end), "the broken link never moved")
 		time.Sleep(time.Millisecond)
 	}
-	require.NoError(t, held.Verify(brokenPeer))
-	assert.Greater(t, rdmanet.Inspect(broken).Stall, 2*s.StallTimeout)
+	require.NoError(t, errors.Join(held.Verify(brokenPeer), <-sent))
+	assert.Greater(t, time.Duration(stall.Load()), 2*s.StallTimeout)
 	n.RequireTransport(t, busy)
 }

@@ -18,8 +18,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
@@ -137,7 +137,12 @@ func startCrowd(t *testing.T, h lab.Host, address string, o lab.Options) *lab.Pr
 
 func count(t *testing.T, p *lab.Process, kind string) int {
 	t.Helper()
-	n, err := strconv.Atoi(ask(t, p, "count "+kind))
+	return number(t, p, "count "+kind)
+}
+
+func number(t *testing.T, p *lab.Process, command string) int {
+	t.Helper()
+	n, err := strconv.Atoi(ask(t, p, command))
 	require.NoError(t, err)
 	return n
 }

@@ -2,13 +2,16 @@ package production
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -38,6 +41,19 @@ func (c commands) serve() error {
 		return fmt.Sprint(open[rdmanet.SharedMemory].Open, open[rdmanet.RDMA].Open, open[rdmanet.TCP].Open)
 	}
 	c["moves"] = func(string) string { return fmt.Sprint(rdmanet.Stats().Moves) }
+	c["returns"] = func(string) string {
+		all := rdmanet.Stats().Transports
+		return fmt.Sprint(all[rdmanet.SharedMemory].Returns + all[rdmanet.RDMA].Returns)
+	}
+	c["besides"] = func(name string) string { // the bytes that have gone by other transports
+		var n uint64
+		for transport, s := range rdmanet.Stats().Transports {
+			if transport.String() != name {
+				n += s.BytesRead + s.BytesWritten
+			}
+		}
+		return fmt.Sprint(n)
+	}
 	c["stall"] = func(string) string { return rdmanet.Stats().LongestStall.String() }
 	c["doors"] = func(string) string { return fmt.Sprint(len(rdmanet.Stats().ShutDoors)) }
 	c["drain"] = func(string) string {
@@ -76,37 +92,42 @@ func outcome(err error) string {
 	return "ok"
 }
 
-func listenAndEcho(host string) error {
-	return listenAndServe(host, func(c net.Conn) {
-		_, _ = io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4<<10))
-	})
+func echoAll(c net.Conn) {
+	_, _ = io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4<<10))
 }
 
 // listenAndServe prints its address, and handles connections in the background.
-func listenAndServe(host string, handle func(net.Conn)) error {
+func listenAndServe(host string, handle func(net.Conn)) (net.Listener, error) {
 	l, err := rdmanet.Listen("tcp", net.JoinHostPort(host, "0"))
 	if err != nil {
-		return err
+		return nil, err
 	}
 	fmt.Println(l.Addr())
-	go func() {
-		for {
-			c, err := l.Accept()
-			if err != nil {
-				panic(err)
-			}
+	go serve(l, handle)
+	return l, nil
+}
+
+func serve(l net.Listener, handle func(net.Conn)) {
+	for {
+		switch c, err := l.Accept(); {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case errors.Is(err, syscall.EMFILE):
+			time.Sleep(10 * time.Millisecond)
+		case err != nil:
+			panic(err)
+		default:
 			go func() {
 				defer c.Close()
 				handle(c)
 			}()
 		}
-	}()
-	return nil
+	}
 }
 
 // echoRole serves on the host in its argument, and prints the address.
 func echoRole(args []string) error {
-	if err := listenAndEcho(args[0]); err != nil {
+	if _, err := listenAndServe(args[0], echoAll); err != nil {
 		return err
 	}
 	return commands{}.serve()

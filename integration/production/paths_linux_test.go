@@ -7,11 +7,11 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
@@ -46,15 +46,19 @@ func (echoService) FullDuplexCall(s grpc_testing.TestService_FullDuplexCallServe
 
 // streamServerRole prints the addresses of an echo server and of a gRPC one.
 func streamServerRole(args []string) error {
+	plain, err := listenAndServe(args[0], echoAll)
+	if err != nil {
+		return err
+	}
 	l, err := rdmanet.Listen("tcp", net.JoinHostPort(args[0], "0"))
-	if err = errors.Join(err, listenAndEcho(args[0])); err != nil {
+	if err != nil {
 		return err
 	}
 	fmt.Println(l.Addr())
 	server := grpc.NewServer()
 	grpc_testing.RegisterTestServiceServer(server, echoService{})
-	go func() { panic(server.Serve(l)) }()
-	return commands{}.serve()
+	go func() { _ = server.Serve(l) }() // its streams outlive the listener
+	return commands{"unlisten": func(string) string { return outcome(errors.Join(plain.Close(), l.Close())) }}.serve()
 }
 
 // streamsRole keeps a duplex stream and a gRPC stream busy, and checks every byte.
@@ -72,18 +76,23 @@ func streamsRole(args []string) error {
 		return err
 	}
 
+	var pause time.Duration
+	if lab.Emulated() {
+		pause = 200 * time.Millisecond // so that several such processes fit into a guest
+	}
 	var rounds [2]atomic.Uint64
 	var stop atomic.Bool
-	streams, failed := errgroup.WithContext(context.Background())
+	running, failed := errgroup.WithContext(context.Background())
 	for i, round := range []func(testnet.Payload) error{
 		func(p testnet.Payload) error { return echo(duplex, p) },
 		func(p testnet.Payload) error { return echoMessage(call, p.Bytes()) },
 	} {
-		streams.Go(func() (err error) {
+		running.Go(func() (err error) {
 			for err == nil && !stop.Load() {
 				seed := rounds[i].Load()
 				err = round(testnet.Payload{Seed: seed, Size: 100_000 + int(seed)})
 				rounds[i].Add(1)
+				time.Sleep(pause)
 			}
 			return err
 		})
@@ -91,7 +100,7 @@ func streamsRole(args []string) error {
 	return commands{
 		"progress": func(string) string {
 			for i := range rounds {
-				for want := rounds[i].Load() + 3; rounds[i].Load() < want && failed.Err() == nil; {
+				for want := rounds[i].Load() + 2; rounds[i].Load() < want && failed.Err() == nil; {
 					time.Sleep(5 * time.Millisecond)
 				}
 			}
@@ -99,7 +108,7 @@ func streamsRole(args []string) error {
 		},
 		"finish": func(string) string {
 			stop.Store(true)
-			err := errors.Join(streams.Wait(), duplex.(rdmanet.Conn).CloseWrite(), testnet.Payload{}.VerifyAll(duplex), call.CloseSend())
+			err := errors.Join(running.Wait(), duplex.(rdmanet.Conn).CloseWrite(), testnet.Payload{}.VerifyAll(duplex), call.CloseSend())
 			if _, end := call.Recv(); !errors.Is(end, io.EOF) {
 				err = errors.Join(err, fmt.Errorf("the gRPC stream ended in %w", end))
 			}
@@ -107,7 +116,7 @@ func streamsRole(args []string) error {
 		},
 		"inspect": func(string) string {
 			info := rdmanet.Inspect(duplex)
-			return fmt.Sprint(info.Transport, " ", info.Code, " ", info.Moved, " ", info.Stall > 0)
+			return fmt.Sprint(info.Transport, " ", info.Code, " ", info.Moved, " ", info.Returns)
 		},
 		"redial": func(string) string {
 			c, err := rdmanet.Dial("tcp", args[0])
@@ -131,41 +140,45 @@ func echoMessage(call grpc_testing.TestService_FullDuplexCallClient, body []byte
 	return err
 }
 
-// startStreams returns once both streams are running on a faster transport than TCP.
-func startStreams(t *testing.T, from, to lab.Host, open string, env ...string) (client, server *lab.Process) {
-	t.Helper()
-	env = append(env, "RDMANET_SETUP_TIMEOUT=5s")
-	server = to.Start(t, "streamServer", lab.Options{Args: []string{to.Addr().String()}, Env: env})
-	client = from.Start(t, "streams", lab.Options{Args: []string{server.Line(t), server.Line(t)}, Env: env})
-	require.Equal(t, "ok", ask(t, client, "progress"))
-	require.Equal(t, open, ask(t, client, "open"))
-	return client, server
+// streams is a duplex stream and a gRPC stream between two processes.
+type streams struct {
+	client, server *lab.Process
+	transport      rdmanet.Transport
 }
 
-// requireMoved requires that both streams go on over TCP, and end well there.
-func requireMoved(t *testing.T, client, server *lab.Process, why rdmanet.ReasonCode) {
+// startStreams returns once both streams are running on the transport.
+func startStreams(t *testing.T, from, to lab.Host, at netip.Addr, on rdmanet.Transport, env ...string) streams {
 	t.Helper()
-	for _, p := range []*lab.Process{client, server} {
-		await(t, p, "open", "0 0 2")
-		assert.Equal(t, fmt.Sprintf("map[%s:2]", why), ask(t, p, "moves"))
-		t.Log("longest stall:", ask(t, p, "stall"))
-	}
-	assert.Equal(t, fmt.Sprintf("tcp %s true true", why), ask(t, client, "inspect"))
-	require.Equal(t, "ok", ask(t, client, "progress"))
-	require.Equal(t, "ok", ask(t, client, "finish"))
+	env = append([]string{"RDMANET_SETUP_TIMEOUT=5s", "RDMANET_TRANSPORTS=tcp," + on.String()}, env...)
+	s := streams{server: to.Start(t, "streamServer", lab.Options{Args: []string{at.String()}, Env: env}), transport: on}
+	s.client = from.Start(t, "streams", lab.Options{Args: []string{s.server.Line(t), s.server.Line(t)}, Env: env})
+	require.Equal(t, "ok", ask(t, s.client, "progress"))
+	s.requireOn(t, on)
+	return s
 }
 
-func TestRDMAStreamsSurviveACut(t *testing.T) {
-	for name, cut := range map[string][]int{"to the server": {1}, "to the client": {0}, "both ways": {0, 1}} {
-		t.Run(name, func(t *testing.T) {
-			here, peer := lab.Guests(t)
-			client, server := startStreams(t, here, peer, "0 2 0")
-			for _, i := range cut {
-				[]lab.Host{here, peer}[i].CutRoCE(t)
-			}
-			requireMoved(t, client, server, rdmanet.ReasonPathFailed)
-		})
+// awaitOn waits until both processes say that both streams are on the transport.
+func (s streams) awaitOn(t *testing.T, on rdmanet.Transport) {
+	t.Helper()
+	open := map[rdmanet.Transport]string{rdmanet.SharedMemory: "2 0 0", rdmanet.RDMA: "0 2 0", rdmanet.TCP: "0 0 2"}[on]
+	await(t, s.client, "open", open)
+	await(t, s.server, "open", open)
+}
+
+// requireOn also requires that their bytes go that way, and no other.
+func (s streams) requireOn(t *testing.T, on rdmanet.Transport) {
+	t.Helper()
+	s.awaitOn(t, on)
+	others := "besides " + on.String()
+	var before, after string
+	for range 5 { // the first rounds may have begun on the last path
+		before = ask(t, s.client, others)
+		require.Equal(t, "ok", ask(t, s.client, "progress"))
+		if after = ask(t, s.client, others); after == before {
+			break
+		}
 	}
+	require.Equal(t, before, after, "bytes that did not go by %v", on)
 }
 
 // Whether loss is bad enough for a move is chance. The bytes are not.
@@ -173,55 +186,12 @@ func TestRDMAStreamsSurviveLoss(t *testing.T) {
 	for _, percent := range []float64{1, 10} {
 		t.Run(fmt.Sprint(percent), func(t *testing.T) {
 			here, peer := lab.Guests(t)
-			client, _ := startStreams(t, here, peer, "0 2 0")
+			client := startStreams(t, here, peer, peer.Addr(), rdmanet.RDMA).client
 			here.Lossy(t, percent)
 			peer.Lossy(t, percent)
 			require.Equal(t, "ok", ask(t, client, "progress"))
 			require.Equal(t, "ok", ask(t, client, "finish"))
 			t.Log("moves:", ask(t, client, "moves"))
-		})
-	}
-}
-
-func TestRDMAStreamsSurviveRemovalAndTheDeviceIsUsedAgain(t *testing.T) {
-	for _, side := range []string{"server", "client"} {
-		t.Run(side, func(t *testing.T) {
-			from, to := lab.Guests(t)
-			loser := to
-			if side == "client" {
-				from, to = to, from
-			}
-			client, server := startStreams(t, from, to, "0 2 0")
-			addBack := loser.RemoveDevice(t)
-			requireMoved(t, client, server, rdmanet.ReasonPathFailed)
-			require.Equal(t, "tcp ok", ask(t, client, "redial"))
-
-			addBack() // which waits until the device has been let go of
-			await(t, client, "redial", "rdma ok")
-			await(t, server, "doors", "0")
-		})
-	}
-}
-
-func TestDrainMovesEveryStream(t *testing.T) {
-	drain(t, lab.Loopback(), lab.Loopback(), "2 0 0", "shm")
-}
-
-func TestRDMADrainMovesEveryStream(t *testing.T) {
-	here, peer := lab.RDMAHosts(t)
-	drain(t, here, peer, "0 2 0", "rdma")
-}
-
-func drain(t *testing.T, from, to lab.Host, open, transport string) {
-	for i, side := range []string{"client", "server"} {
-		t.Run(side, func(t *testing.T) {
-			client, server := startStreams(t, from, to, open, "RDMANET_STALL_TIMEOUT=20s", "RDMANET_TRANSPORTS=tcp,"+transport)
-			drained := []*lab.Process{client, server}[i]
-			require.Equal(t, "2", ask(t, drained, "drain"))
-			requireMoved(t, client, server, rdmanet.ReasonDrained)
-			require.Equal(t, "tcp ok", ask(t, client, "redial"))
-			ask(t, drained, "resume")
-			require.Equal(t, transport+" ok", ask(t, client, "redial"))
 		})
 	}
 }

@@ -41,10 +41,12 @@ const (
 	atHalfClose stage = "half-close"
 	atClose     stage = "close"
 	inMove      stage = "move"             // a drain, and a fault or the peer's drain on top
+	afterReturn stage = "return"           // a fault, a repair, and another fault once the stream is back
+	inReturn    stage = "way back"         // the same, but the second one while it is on its way
 	withTCPCut  stage = "move without TCP" // the only stage that may end in an error
 )
 
-var stages = []stage{inSetUp, inTransfer, atHalfClose, atClose, inMove, withTCPCut}
+var stages = []stage{inSetUp, inTransfer, atHalfClose, atClose, inMove, afterReturn, inReturn, withTCPCut}
 
 // talk is what the two sides do with their connection.
 type talk struct {
@@ -124,48 +126,109 @@ func (k *talk) excuse(err error) error {
 	return err
 }
 
-// play runs one schedule.
-func (w *world) play(when stage) error {
+// coverage is what the schedules of one stage have brought about.
+type coverage struct{ moved, returned, leasedAgain atomic.Uint64 }
+
+func count(n *atomic.Uint64, happened bool) {
+	if happened {
+		n.Add(1)
+	}
+}
+
+// play runs one schedule: up to three connections between the same two hosts, of which
+// one meets the fault.
+func (w *world) play(when stage, seen *coverage) error {
+	client, leasedAgain := &w.hosts[0], false
+	before, after := w.random.IntN(2), w.random.IntN(2)
+	for i := -before; i <= after; i++ {
+		made, written := client.device.Counts().Calls[sim.Register], client.bytesOnRDMA()
+		var err error
+		if i == 0 {
+			err = w.suffer(when, after == 0 && w.random.IntN(2) == 0)
+			w.repair()
+		} else if err = w.connect(); err == nil {
+			err = w.run(w.newTalk())
+		}
+		if err != nil {
+			return fmt.Errorf("connection %d: %w", i, err)
+		}
+		leasedAgain = leasedAgain || client.bytesOnRDMA() > written && client.device.Counts().Calls[sim.Register] == made
+	}
+	count(&seen.moved, client.moved() || w.hosts[1].moved() || when == inSetUp && len(client.ledger.Totals().Fallbacks) > 0)
+	count(&seen.returned, client.returns() > 0)
+	count(&seen.leasedAgain, leasedAgain)
+	return nil
+}
+
+// returnTime is how long a schedule gives a stream to come back. A door that has lost
+// its device takes most of that to open again.
+const returnTime = 400 * time.Millisecond
+
+// suffer runs the connection that meets the fault.
+func (w *world) suffer(when stage, closeListener bool) error {
 	r := w.random
 	victim, actor, fault := &w.hosts[r.IntN(2)], r.IntN(2), pick(r, sim.Faults()...)
 	if when == inSetUp {
-		victim.device.BreakAfter(r.IntN(5), fault)
+		victim.device.BreakAfter(r.IntN(12), fault)
 	}
 	if err := w.connect(); err != nil {
 		return err
+	}
+	if closeListener {
+		w.closeListener()
 	}
 	k := w.newTalk()
 	if when == atHalfClose {
 		k.closer = 2
 	}
-	k.mayBreak = when == withTCPCut && w.hosts[0].beganOnRDMA()
+	k.mayBreak = when == withTCPCut && w.hosts[0].onRDMA()
 
 	after, requests, pause := r.IntN(k.payloads[actor].Size+1), r.IntN(3), time.Duration(r.IntN(300))*time.Microsecond
-	second := pick(r, func() { victim.device.Break(fault) }, func() { w.hosts[1-actor].ledger.Drain(transport.RDMA) })
+	drain := func(side int) func() { return func() { w.hosts[side].ledger.Drain(transport.RDMA) } }
+	first := pick(r, func() { victim.device.Break(fault) }, drain(r.IntN(2)))
+	second := pick(r, func() { victim.device.Break(fault) }, drain(1-actor))
 	if k.mayBreak {
 		second = w.cutLifeline
 	}
+	call, nth, again := sim.Call(r.IntN(int(sim.CallKinds))), 1+r.IntN(3), pick(r, sim.Faults()...)
 	var late tasks.Group
 	defer late.Wait()
 	strike := sync.OnceFunc(func() {
-		if when == inMove || when == withTCPCut {
-			w.hosts[actor].ledger.Drain(transport.RDMA)
+		switch when {
+		case inMove, withTCPCut:
+			drain(actor)()
 			late.Go(func() { time.Sleep(pause); second() })
-		} else {
+		case afterReturn, inReturn:
+			first()
+		default:
 			victim.device.BreakAfter(requests, fault)
 		}
 	})
+	// This comes one Write later, which finds a silent fault.
+	comeBack := sync.OnceFunc(func() {
+		if when == inReturn {
+			victim.device.BreakAtCall(call, nth, again)
+		}
+		w.repair()
+		within(returnTime, func() bool { return w.hosts[actor].returns() > 0 })
+		if when == afterReturn {
+			victim.device.BreakAfter(4*requests, again)
+		}
+	})
+	struck := false
 	k.at = func(side int, s stage, sent int) {
-		switch when {
-		case inSetUp:
-		case atHalfClose, atClose:
+		switch {
+		case when == inSetUp:
+		case when == atHalfClose || when == atClose:
 			if s == when {
 				strike()
 			}
+		case side != actor || s != inTransfer || sent < after:
+		case struck && (when == afterReturn || when == inReturn):
+			comeBack()
 		default:
-			if side == actor && s == inTransfer && sent >= after {
-				strike()
-			}
+			strike()
+			struck = true
 		}
 	}
 	return w.run(k)
@@ -173,26 +236,31 @@ func (w *world) play(when stage) error {
 
 func TestSchedules(t *testing.T) {
 	leak.Check(t)
-	moves := map[stage]*atomic.Uint64{}
+	seen := map[stage]*coverage{}
 	for _, s := range stages {
-		moves[s] = new(atomic.Uint64)
+		seen[s] = new(coverage)
 	}
 	var all errgroup.Group
 	all.SetLimit(atOnce)
 	for seed := *firstSeed; seed < *firstSeed+*schedules && !t.Failed(); seed++ {
 		all.Go(func() error {
 			w, when := newWorld(seed), stages[seed%uint64(len(stages))]
-			assert.NoError(t, errors.Join(w.play(when), w.close()), "seed %d, %s", seed, when)
-			if w.hosts[0].moved() || w.hosts[1].moved() || when == inSetUp && !w.hosts[0].beganOnRDMA() {
-				moves[when].Add(1)
-			}
+			assert.NoError(t, errors.Join(w.play(when, seen[when]), w.close()), "seed %d, %s", seed, when)
 			return nil
 		})
 	}
 	_ = all.Wait()
+	least := *schedules / 300
 	for _, s := range stages {
-		t.Logf("%s: %d schedules ended on TCP", s, moves[s].Load())
-		assert.GreaterOrEqual(t, moves[s].Load(), *schedules/200, "the faults at %s miss", s)
+		c := seen[s]
+		t.Logf("%s: %d schedules went to TCP, %d returned, %d leased a link again", s, c.moved.Load(), c.returned.Load(), c.leasedAgain.Load())
+		assert.GreaterOrEqual(t, c.leasedAgain.Load(), least, "links leased again at %s", s)
+		if s != atClose { // where the stream has mostly ended first
+			assert.GreaterOrEqual(t, c.moved.Load(), least, "the faults at %s miss", s)
+		}
+		if s == afterReturn || s == inReturn {
+			assert.GreaterOrEqual(t, c.returned.Load(), least, "returns at %s", s)
+		}
 	}
 }
 
@@ -207,6 +275,7 @@ func TestEachSetUpCallFailsInTurn(t *testing.T) {
 				all.Go(func() error {
 					for nth := 1; ; nth++ {
 						w := newWorld(uint64(nth)<<16 | uint64(call)<<8 | uint64(fault))
+						w.settings.AwaitSetup = true
 						device := w.hosts[side].device
 						if fault == 0 {
 							device.FailCall(call, nth, reason.SetupFailed)

@@ -13,11 +13,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/go-rdma/rdma/fallback"
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/link/rdma"
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/listener"
@@ -28,7 +29,8 @@ import (
 // host is one side of a schedule.
 type host struct {
 	device *sim.Device
-	fabric *rc.Fabric
+	rdma   *rdma.Transport
+	engine *peer.Engine
 	ledger ledger.Ledger
 	conn   rdmanet.Conn
 }
@@ -39,6 +41,8 @@ type world struct {
 	network  *sim.Network
 	settings *settings.Settings
 	hosts    [2]host // the dialer's, the listener's
+	dialer   fallback.Dialer
+	listener *listener.Listener
 	lifeline syscall.RawConn
 }
 
@@ -49,32 +53,37 @@ func newWorld(seed uint64) *world {
 	w := &world{random: r, network: sim.New(sim.Seeded(seed)), settings: testnet.SimSettings()}
 	w.settings.RingSize = pick[settings.Size](r, 64, 256, 4*settings.KiB, 32*settings.KiB)
 	w.settings.Spin = pick(r, 0, 20*time.Microsecond)
+	w.settings.AwaitSetup = r.IntN(4) > 0
 	w.settings.SetupTimeout, w.settings.StallTimeout = 300*time.Millisecond, 70*time.Millisecond
 	for i := range w.hosts {
 		h := &w.hosts[i]
 		h.device = w.network.NewDevice()
-		h.fabric = testnet.SimTransport(h.device)
-		h.fabric.Queues = pick(r, rc.Depth{}, rc.Depth{Send: 1, Receive: ringbuf.MinReceives}, rc.Depth{Send: 4, Receive: 9})
+		h.rdma = testnet.SimTransport(h.device)
+		h.rdma.Queues = pick(r, rc.Depth{}, rc.Depth{Send: 1, Receive: ringbuf.MinReceives}, rc.Depth{Send: 4, Receive: 9})
+		h.engine = testnet.Engine(h.rdma)
+		h.engine.Ledger = &h.ledger
 	}
+	w.dialer.Engine = w.hosts[0].engine
 	return w
 }
 
 // connect must succeed whatever happens to the link.
 func (w *world) connect() error {
-	tcp, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	if err != nil {
-		return err
-	}
 	client, server := &w.hosts[0], &w.hosts[1]
-	l := listener.New(tcp, listener.Config{Fabrics: []fabric.Fabric{server.fabric}, Settings: w.settings, Ledger: &server.ledger})
-	defer l.Close()
+	if w.listener == nil {
+		tcp, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+		if err != nil {
+			return err
+		}
+		w.listener = listener.New(tcp, server.engine, w.settings)
+	}
+	l := w.listener
 	base := &net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error { w.lifeline = raw; return nil }}
-	dialer := fallback.Dialer{Fabrics: []fabric.Fabric{client.fabric}, Ledger: &client.ledger}
-	dialed, err := dialer.Dial(context.Background(), base, w.settings, "tcp", l.Addr().String())
+	dialed, err := w.dialer.Dial(context.Background(), base, w.settings, "tcp", l.Addr().String())
 	if err != nil {
 		return err
 	}
-	client.conn = dialed.(rdmanet.Conn)
+	client.conn, server.conn = dialed.(rdmanet.Conn), nil
 
 	// A dialer that had to start again may have left a connection, reset and empty.
 	_ = l.SetDeadline(time.Now().Add(testnet.Patience))
@@ -94,7 +103,7 @@ func (w *world) connect() error {
 			return fmt.Errorf("an abandoned connection gave %d bytes and %w", n, err)
 		}
 	}
-	deadline := time.Now().Add(testnet.Patience)
+	deadline := time.Now().Add(2 * testnet.Patience)
 	return errors.Join(client.conn.SetDeadline(deadline), server.conn.SetDeadline(deadline))
 }
 
@@ -106,7 +115,36 @@ func (w *world) cutLifeline() {
 	})
 }
 
-func (h *host) beganOnRDMA() bool { return h.ledger.Totals().Transports[transport.RDMA].Opened > 0 }
+func (h *host) onRDMA() bool { return h.ledger.Totals().Transports[transport.RDMA].Open > 0 }
+
+func (h *host) returns() uint64 { return h.ledger.Totals().Transports[transport.RDMA].Returns }
+
+func (h *host) bytesOnRDMA() uint64 { return h.ledger.Totals().Transports[transport.RDMA].Written }
+
+// repair ends what a fault or a drain has left behind, so that new links work.
+func (w *world) repair() {
+	for i := range w.hosts {
+		w.hosts[i].device.Restore()
+		w.hosts[i].ledger.Resume(transport.RDMA)
+	}
+}
+
+// within reports whether done has become true in time.
+func within(limit time.Duration, done func() bool) bool {
+	for end := time.Now().Add(limit); !done(); time.Sleep(time.Millisecond) {
+		if time.Now().After(end) {
+			return false
+		}
+	}
+	return true
+}
+
+func (w *world) closeListener() {
+	if w.listener != nil {
+		_ = w.listener.Close()
+		w.listener = nil
+	}
+}
 
 func (h *host) moved() bool { return len(h.ledger.Totals().Moves) > 0 }
 
@@ -117,14 +155,12 @@ func (w *world) close() error {
 			_ = c.Close()
 		}
 	}
+	w.closeListener()
 	err := w.network.Close()
-	deadline := time.Now().Add(testnet.Patience)
 	for i := range w.hosts {
-		for used, _ := w.hosts[i].fabric.Budget.Usage(); used != 0; used, _ = w.hosts[i].fabric.Budget.Usage() {
-			if time.Now().After(deadline) {
-				return errors.Join(err, fmt.Errorf("%v stays pinned", used))
-			}
-			time.Sleep(time.Millisecond)
+		h := &w.hosts[i]
+		if !within(testnet.Patience, func() bool { used, _ := h.rdma.Budget.Usage(); return used == 0 }) {
+			err = errors.Join(err, fmt.Errorf("memory stays pinned on side %d", i))
 		}
 	}
 	return err

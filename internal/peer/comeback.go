@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -9,22 +10,27 @@ import (
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
 // comeback is the way back of all dialed streams that have had links to one process.
 // One goroutine tries the path for all of them, while any waits.
+//
+// Shared memory has no lasting door, so there both ends of a stream that waits keep its
+// session. An accepted stream has a comeback of its own, which does only that.
 type comeback struct {
 	engine    *Engine
 	transport link.Transport
 	key       doorKey
 	settings  *settings.Settings
 
-	members int // that keep it, and so its back-off
-	waiting table[*Member, struct{}]
-	cancel  context.CancelFunc // ends the goroutine; nil if there is none
+	members int                   // that keep it, and so its back-off
+	waiting table[*Member, *Peer] // with the session that is kept, or nil
+	cancel  context.CancelFunc    // ends the goroutine; nil if there is none
 
 	failed     bool // the path has failed since streams last returned
+	held       bool // and has then worked for long enough
 	lastReturn time.Time
 	spacing    time.Duration
 }
@@ -41,10 +47,15 @@ const (
 
 // seekReturn has a stream that is without its link ask for another.
 func (m *Member) seekReturn(why *reason.Error) {
-	if !m.dialed || !m.verified {
+	if !m.verified {
 		return
 	}
 	e := m.engine
+	if !m.dialed {
+		m.comeback = cmp.Or(m.comeback, &comeback{members: 1})
+		m.startWaiting()
+		return
+	}
 	if m.comeback == nil {
 		key := keyOf(m.transport, m.home, m.settings)
 		if e.comebacks[key] == nil {
@@ -62,11 +73,24 @@ func (m *Member) seekReturn(why *reason.Error) {
 			c.spacing = min(max(2*c.spacing, least), 4*least)
 		}
 	}
-	if c.waiting.put(m, struct{}{}); c.cancel == nil {
+	if m.startWaiting(); c.cancel == nil {
 		var ctx context.Context
 		ctx, c.cancel = context.WithCancel(context.Background())
 		go c.run(ctx)
 	}
+}
+
+func (m *Member) startWaiting() {
+	c := m.comeback
+	if _, waits := c.waiting[m]; waits {
+		return
+	}
+	var kept *Peer
+	if m.peer != nil && m.peer.transport.Kind() == transport.SharedMemory {
+		kept = m.peer
+		kept.use()
+	}
+	c.waiting.put(m, kept)
 }
 
 func (m *Member) leaveWaiting() {
@@ -74,8 +98,12 @@ func (m *Member) leaveWaiting() {
 	if c == nil {
 		return
 	}
-	if _, waited := c.waiting[m]; waited && m.lease != nil && c.failed {
-		c.failed, c.lastReturn = false, time.Now()
+	kept, waited := c.waiting[m]
+	if kept != nil {
+		kept.release()
+	}
+	if waited && m.lease != nil && c.held {
+		c.failed, c.held, c.lastReturn = false, false, time.Now()
 	}
 	if delete(c.waiting, m); len(c.waiting) == 0 && c.cancel != nil {
 		c.cancel()
@@ -203,10 +231,11 @@ func (c *comeback) holds(ctx context.Context, p *Peer) bool {
 		case <-ctx.Done():
 			return false
 		}
-		if !sleep(ctx, e.Timing.Hold/pingsPerHold) {
+		if !sleep(ctx, min(e.Timing.Hold/pingsPerHold, e.Timing.Idle)) { // a server keeps an idle session twice as long
 			return false
 		}
 	}
+	e.do(func() { c.held = !until.IsZero() })
 	return true
 }
 
@@ -216,12 +245,20 @@ func (c *comeback) callAll(ctx context.Context, p *Peer) (refusal *reason.Error)
 		outcomes := make([]chan *reason.Error, len(batch))
 		for i, m := range batch {
 			outcomes[i] = make(chan *reason.Error, 1)
-			err := m.checkBeforeCall(p)
+			// The streams of one door on shared memory may lead to several processes.
+			own := p
 			c.engine.do(func() {
-				if m.outcome = outcomes[i]; m.comeback == nil || m.bound {
-					m.tell(nil)
+				if kept := c.waiting[m]; kept != nil && kept.err == nil {
+					own = kept
+				}
+			})
+			err := m.checkBeforeCall(own)
+			c.engine.do(func() {
+				if m.comeback == nil || m.bound || ctx.Err() != nil {
+					outcomes[i] <- nil
 				} else {
-					m.callPeer(p, newCallID(), err)
+					m.outcome = outcomes[i]
+					m.callPeer(own, newCallID(), err)
 				}
 			})
 		}
