@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/atomics"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/spin"
@@ -62,7 +63,7 @@ func (h *half) has(f flags) bool { return h.load()&f != 0 }
 // raise sets flags, wakes a sleeping call, and reports whether they are new.
 // It stores before it looks for a sleeper, and park does the reverse.
 func (h *half) raise(f flags) bool {
-	old := flags(h.flags.Or(uint32(f)))
+	old := flags(atomics.OrUint32(&h.flags, uint32(f)))
 	if h.parked.Load() {
 		h.waker.Wake()
 	}

@@ -43,7 +43,11 @@ func (l *lifetime) release() error {
 func (l *lifetime) done() { _ = l.release() }
 
 func (l *lifetime) close() error {
-	if l.state.Or(closedBit) == 0 {
+	state := l.state.Load() // Go 1.24.0 miscompiles an Or whose result is used
+	for !l.state.CompareAndSwap(state, state|closedBit) {
+		state = l.state.Load()
+	}
+	if state == 0 {
 		return l.destroy()
 	}
 	return nil

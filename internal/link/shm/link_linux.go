@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/atomics"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/wire"
@@ -44,7 +45,7 @@ const trimmed = 1 << 2
 
 // free has the second side to leave give the rings' pages back.
 func (b *board) free(r role, trim func()) {
-	if b.freed.Or(1<<r)&(1<<(1-r)) != 0 {
+	if atomics.OrUint64(&b.freed.Uint64, 1<<r)&(1<<(1-r)) != 0 {
 		trim()
 		b.freed.Or(trimmed)
 	}
@@ -107,7 +108,7 @@ func (d *driver) wake(c link.Counter, pos ringbuf.Pos) {
 // the peer has yet to take, one doorbell serves all its links.
 func (d *driver) ring(c link.Counter) {
 	s, word := d.arena.session, d.place.slot/linksPerWord
-	if d.chunk.ready[word][1-s.role].Or(1<<(2*(d.place.slot%linksPerWord)+uint32(c))) == 0 {
+	if atomics.OrUint64(&d.chunk.ready[word][1-s.role].Uint64, 1<<(2*(d.place.slot%linksPerWord)+uint32(c))) == 0 {
 		s.Send(wire.Message{Kind: wire.Doorbell, Link: wire.LinkID(d.chunk.id), Count: word})
 	}
 }
