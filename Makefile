@@ -1,6 +1,7 @@
 # See docs/testing.md.
 
 MODULES := . $(patsubst %/go.mod,./%,$(wildcard */go.mod))
+OLDEST_GO := go1.24.0
 PLATFORMS := linux/arm64 linux/386 darwin/arm64 windows/amd64
 
 # The race detector needs cgo, which Go turns off when it finds no C compiler.
@@ -9,7 +10,9 @@ RACE := $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 # $(call each,COMMAND) runs COMMAND in every module.
 each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
-.PHONY: test test-plain compile-tests test-rdma soak soak-schedules soak-cycles soak-scale check vet lint cross abi
+.PHONY: test test-plain compile-tests test-rdma test-quick test-oldest test-newest pin-newest
+.PHONY: soak soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos
+.PHONY: check vet lint cross abi light-import
 .NOTPARALLEL:
 
 test: test-plain test-rdma
@@ -25,20 +28,58 @@ compile-tests:
 test-rdma:
 	go run ./internal/testkit/lab/rxe $(RXEFLAGS) $(addsuffix /...,$(MODULES))
 
+# What a compiler or a dependency is most likely to break, without the race detector.
+QUICK := ./ringbuf ./verbs/... ./internal/wire ./internal/link/... ./conn/... ./rdmanet \
+	./rdmanet/object ./grpcdial ./rdmahttp ./rdmaprom ./cmd/...
+
+test-quick:
+	go build ./...
+	go test -vet=off -short $(QUICK)
+	go test -vet=off -run '^Test(SharedMemory|TCP)$$' ./rdmanet/pgas
+	go test -C integration -vet=off -run '^Test(Contract|Stacks)$$' .
+
+# The go command fetches that release as it fetches a module, or fails.
+test-oldest: export GOTOOLCHAIN := $(OLDEST_GO)
+test-oldest:
+	go vet ./...
+	go vet -C integration ./...
+	$(MAKE) test-quick
+
+test-newest:
+	GOWORK="$(CURDIR)/.ci/newest/go.work" $(MAKE) test-quick
+
+pin-newest:
+	scripts/pin-newest.sh
+
 # The full-size runs. soak-scale compares times, so it wants a quiet machine.
-soak: soak-schedules soak-cycles soak-scale
+soak: soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos
 
 soak-schedules:
-	go test -count 1 -v ./integration/schedule -schedules 10000
+	go test -C integration -count 1 -v ./schedule -schedules 10000
 
 soak-cycles:
-	go test -count 1 -v -run '^TestCyclesLeaveNothingBehind$$' ./integration/production -cycles 50000
+	go test -C integration -count 1 -v -run '^TestCyclesLeaveNothingBehind$$' ./production -cycles 50000
 
 soak-scale:
-	go test -count 1 -v -run '^TestCostPerConnectionIsFlat$$' ./integration/production -scale 10000
+	go test -C integration -count 1 -v -run '^TestCostPerConnectionIsFlat$$' ./production -scale 10000
+
+soak-path:
+	go test -count 1 -v ./internal/path -schedules 100000 -depth 5
+	go test -count 1 ./ringbuf -schedules 5000
+
+soak-differential:
+	go test -C integration -count 1 -v -timeout 0 -run 'Reference|SharedMemory|Simulator|PlainPeer' ./differential -programs 5000
+	RDMANET_TEST_PROGRAMS=2000 go run ./internal/testkit/lab/rxe -v -timeout 12h ./integration/differential
+
+soak-takeback:
+	go test -count 1 -v -timeout 0 -run TestTakingBack ./rdmanet/rma -takebacks 1000
+	go test -count 1 -v -timeout 0 -run TestTakingBack ./rdmanet/pgas -takebacks 1000
+
+soak-chaos:
+	go test -count 1 -v -timeout 0 -run '^TestChaos$$' ./rdmanet/pgas -ranks 256
 
 # Everything but the tests.
-check: vet lint cross abi
+check: vet lint cross abi light-import
 
 vet:
 	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt -w" $$unformatted; exit 1; }
@@ -56,6 +97,7 @@ cross:
 		echo $$platform; \
 		export CGO_ENABLED=0 GOOS=$${platform%/*} GOARCH=$${platform#*/}; \
 		bin/typecheck ./...; \
+		(cd integration && ../bin/typecheck ./...); \
 		if [ $$GOOS = linux ]; then bin/typecheck -tags rdmanet_dlopen ./verbs ./rdmanet; fi; \
 		go build -gcflags='all=-N -l -dwarf=false' ./rdmanet/...; \
 	done
@@ -63,3 +105,6 @@ cross:
 abi:
 	scripts/install-packages.sh libibverbs-dev librdmacm-dev gcc libc6-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 	verbs/mkabi.sh --check
+
+light-import:
+	GOTOOLCHAIN=$(OLDEST_GO) scripts/check-import.sh
