@@ -132,7 +132,7 @@ func (w *Waiter) sleep(p Poller) {
 		w.shortWaits = 0
 	}
 	if end > w.bannedTill {
-		if w.credit = join(end, end-start, w.limit); w.credit == 0 && w.shortWaits >= 2 {
+		if w.credit = readmit(end, end-start, w.limit); w.credit == 0 && w.shortWaits >= 2 {
 			w.credit = w.limit / 2
 		}
 	}
@@ -179,7 +179,7 @@ func (w *Waiter) pollYielding(p Poller) bool {
 	if w.waits++; w.waits%auditEvery != 0 {
 		return w.takeTurns(p)
 	}
-	breathe(int(crowd))
+	yieldToNetpoll(int(crowd))
 	began := now()
 	ready := w.takeTurns(p)
 	// A long wait that took few turns means that the processors have other work.

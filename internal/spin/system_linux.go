@@ -10,13 +10,13 @@ import (
 // yieldThread lets another thread have this core, if one is waiting for it.
 func yieldThread() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
-// awaitPoller returns once Go's network poller has run.
-func awaitPoller() {
+// awaitNetpoll returns once Go's network poller has run.
+func awaitNetpoll() {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
 		return
 	}
-	event := os.NewFile(uintptr(fd), "breath")
+	event := os.NewFile(uintptr(fd), "netpoll")
 	defer event.Close()
 	raw, _ := event.SyscallConn() // fails for a nil file only
 	posted := false

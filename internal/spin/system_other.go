@@ -5,5 +5,5 @@ package spin
 // Only Linux has links to wait for.
 
 func yieldThread()     {}
-func awaitPoller()     {}
+func awaitNetpoll()    {}
 func underQuota() bool { return false }
