@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"encoding/binary"
+	"maps"
 	"slices"
 	"sync"
 	"syscall"
@@ -16,10 +17,17 @@ import (
 type asyncFeed struct {
 	mu          sync.Mutex
 	reader      *asyncReader // nil without subscribers
-	subscribers []*mailbox[AsyncEvent]
+	subscribers map[subscriber]struct{}
 }
 
-func (f *asyncFeed) subscribe(c *Context, box *mailbox[AsyncEvent]) error {
+// subscriber hears from a feed, and may still do so shortly after it has left.
+type subscriber interface {
+	put(e AsyncEvent) bool
+	// close says why no more events will come.
+	close(err error)
+}
+
+func (f *asyncFeed) subscribe(c *Context, s subscriber) error {
 	if !c.life.acquire() {
 		return ErrClosed
 	}
@@ -31,20 +39,20 @@ func (f *asyncFeed) subscribe(c *Context, box *mailbox[AsyncEvent]) error {
 		if err != nil {
 			return err
 		}
-		f.reader = reader
+		f.reader, f.subscribers = reader, make(map[subscriber]struct{})
 		go f.run(reader)
 	}
 	if err := f.reader.err; err != nil {
 		return err
 	}
-	f.subscribers = append(f.subscribers, box)
+	f.subscribers[s] = struct{}{}
 	return nil
 }
 
-func (f *asyncFeed) unsubscribe(box *mailbox[AsyncEvent]) error {
+func (f *asyncFeed) unsubscribe(s subscriber) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.subscribers = slices.DeleteFunc(f.subscribers, func(other *mailbox[AsyncEvent]) bool { return other == box })
+	delete(f.subscribers, s)
 	reader := f.reader
 	if reader == nil || len(f.subscribers) > 0 {
 		return nil
@@ -63,16 +71,18 @@ func (f *asyncFeed) run(r *asyncReader) {
 // publish reports whether r is to be read again.
 func (f *asyncFeed) publish(r *asyncReader, event AsyncEvent, err error) bool {
 	f.mu.Lock()
-	defer f.mu.Unlock()
 	if f.reader != r {
+		f.mu.Unlock()
 		return false
 	}
 	r.err = err
-	for _, box := range f.subscribers {
+	subscribers := slices.Collect(maps.Keys(f.subscribers))
+	f.mu.Unlock() // a subscriber may leave when it hears
+	for _, s := range subscribers {
 		if err != nil {
-			box.close(err)
+			s.close(err)
 		} else {
-			box.put(event)
+			s.put(event)
 		}
 	}
 	return err == nil

@@ -3,6 +3,7 @@ package verbs
 import (
 	"errors"
 	"math"
+	"sync/atomic"
 	"syscall"
 	"time"
 	"unsafe"
@@ -95,6 +96,7 @@ type CompletionQueue struct {
 	native  uintptr
 	context *Context
 	entries int
+	failed  atomic.Bool // the device has reported an error to an [IDOwner]
 }
 
 // NewCompletionQueue makes a completion queue.
@@ -149,7 +151,7 @@ func (cq *CompletionQueue) Poll(batch []Completion) (int, error) {
 	poll := cq.context.poll
 	n := int32(poll.call(cq.native, uintptr(min(len(batch), math.MaxInt32)), uintptr(unsafe.Pointer(unsafe.SliceData(batch)))))
 	cq.life.done()
-	if n < 0 {
+	if n < 0 || n == 0 && cq.failed.Load() {
 		return 0, poll.failure(syscall.EIO) // the value is no error number
 	}
 	return int(n), nil

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"syscall"
 	"time"
+
+	"github.com/go-rdma/rdma/internal/sharedcq" //nolint:depguard // it lies below verbs, and imports only the standard library
 )
 
 const (
@@ -41,7 +43,7 @@ func (e *ConnectError) Unwrap() error { return e.Err }
 // Dial connects to a listener, by the device that the routing table names. The
 // context bounds only the set-up. The error is a [*ConnectError].
 func (g *Group) Dial(ctx context.Context, remote netip.AddrPort, config EndpointConfig) (*Endpoint, error) {
-	id, err := g.events.NewID()
+	id, err := NewOwnedID()
 	if err != nil {
 		return nil, &ConnectError{Remote: remote, Err: err}
 	}
@@ -137,7 +139,7 @@ func (e *Endpoint) equip(device *groupDevice, place Place) (err error) {
 		return e.err
 	}
 	e.nodes = slices.Clone(place.Nodes)
-	if e.poller, err = device.reserve(place); err != nil {
+	if e.slot, err = device.reserve(place); err != nil {
 		return err
 	}
 	if e.domain = device.domain; e.domain == nil {
@@ -145,13 +147,12 @@ func (e *Endpoint) equip(device *groupDevice, place Place) (err error) {
 			return err
 		}
 	}
-	queue, capacity := e.poller.queue, e.group.config.Capacity
+	queue, capacity := e.slot.Queue(), e.group.config.Capacity
 	e.pair, err = e.id.NewQueuePair(QueuePairConfig{Domain: e.domain, SendCompletions: queue, ReceiveCompletions: queue, Capacity: capacity})
 	if err != nil {
 		return fmt.Errorf("a queue pair of %+v; ask for less, or raise the limit on locked memory: %w", capacity, err)
 	}
-	e.poller.add(e)
-	return nil
+	return e.slot.Attach(sharedcq.Key(e.pair.Number()), sharedcq.Owner[Completion]{Complete: e.complete, Fail: e.fail})
 }
 
 // await waits for the outcome of a step, unless starting it failed. A step that

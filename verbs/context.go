@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/go-rdma/rdma/verbs/internal/abi"
@@ -19,7 +20,8 @@ type Context struct {
 	transport Transport
 	vectors   int
 
-	async asyncFeed
+	limits atomic.Pointer[DeviceLimits] // nil until queried
+	async  asyncFeed
 
 	// The header inlines these, as calls through the provider's table.
 	postSend, postReceive, postShared, poll, arm function

@@ -24,7 +24,8 @@
 //
 // Everything is safe for concurrent use except [SendList] and [ReceiveList].
 // Waiting for an event parks a goroutine in Go's poller and takes no thread.
-// Events are acknowledged before they are returned.
+// Events are acknowledged before they are returned. The groups and streams of a
+// process share one CM event loop; see [NewOwnedID].
 //
 // # Device removal
 //

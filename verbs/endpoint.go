@@ -22,8 +22,9 @@ type EndpointConfig struct {
 	// that it made are the program's to close, even if the connection fails.
 	Prepare func(e *Endpoint) (privateData []byte, err error)
 	// Handler gets the completions, in order, instead of [Endpoint.Next]. It runs
-	// on the poller, whose other endpoints wait for it, and may post and close.
-	// It can be called before Dial or Accept has returned.
+	// on the poller, or on a goroutine that drains the queue when an endpoint
+	// ends. The other endpoints of its queue wait for it. It may post and close,
+	// and can be called before Dial or Accept has returned.
 	Handler func(e *Endpoint, c Completion)
 }
 
@@ -44,11 +45,12 @@ type Endpoint struct {
 	// completions is closed when the last has been delivered, even to a handler.
 	completions *mailbox[Completion]
 
-	mu     sync.Mutex
-	err    error
-	closed bool
+	closing sync.Once
+
+	mu  sync.Mutex // the event loop takes it
+	err error
 	// These are set under mu, before the program sees the endpoint.
-	poller *poller
+	slot   *cqSlot
 	nodes  []NUMANode
 	domain *ProtectionDomain
 	pair   *QueuePair
@@ -129,7 +131,12 @@ func (e *Endpoint) Err() error {
 	}
 }
 
-// deliver runs on the poller.
+func (e *Endpoint) complete(batch []Completion) {
+	for i := range batch {
+		e.deliver(&batch[i])
+	}
+}
+
 func (e *Endpoint) deliver(c *Completion) {
 	// On a rejection librdmacm stops the queue pair before it returns the event,
 	// which has the real reason.
@@ -152,36 +159,38 @@ func (e *Endpoint) fail(err error) {
 	}
 	e.err = err
 	close(e.failed)
-	if e.poller == nil {
-		e.finish()
+	if e.slot == nil {
+		e.completions.close(err)
 		return
 	}
 	_ = e.id.Disconnect() // fails if there is no connection, or no device
-	e.poller.ask(chore{endpoint: e})
+	// Detach waits for handlers. The caller may be one, or the event loop.
+	go func() {
+		e.slot.Detach()
+		e.completions.close(err)
+	}()
 }
-
-// finish follows the last completion of an endpoint that has failed.
-func (e *Endpoint) finish() { e.completions.close(e.err) }
 
 // Close disconnects at once: wait first for the completion of what must arrive.
 // It does not wait for a running handler; see Done. Regions stay open.
-func (e *Endpoint) Close() error {
-	e.fail(ErrClosed)
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.closed {
-		return nil
-	}
-	e.closed = true
-	var err error
+func (e *Endpoint) Close() (err error) {
+	e.fail(ErrClosed) // after which no field changes
+	e.closing.Do(func() { err = e.free() })
+	return err
+}
+
+func (e *Endpoint) free() (err error) {
 	if e.pair != nil {
 		err = e.pair.Close()
 	}
 	if e.domain != nil && !e.group.config.SharedDomain {
 		err = errors.Join(err, e.domain.Close())
 	}
-	if e.poller != nil {
-		e.poller.ask(chore{endpoint: e, vacate: true})
+	if e.slot != nil {
+		go func() {
+			<-e.Done()
+			e.slot.Release()
+		}()
 	}
 	return errors.Join(err, e.group.leave(e.id))
 }

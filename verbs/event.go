@@ -5,6 +5,7 @@ import (
 	"errors"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -86,6 +87,8 @@ type EventChannel struct {
 	life   lifetime
 	native uintptr
 	events eventFile
+	owned  bool                  // it is the event loop's
+	lost   atomic.Pointer[error] // why the event loop has ended
 
 	// Guarded by events.mu.
 	nativeEvent uintptr
@@ -98,10 +101,7 @@ type EventChannel struct {
 
 // NewEventChannel makes an event channel. It fails as [Probe] does.
 func NewEventChannel() (*EventChannel, error) {
-	if err := Probe(); err != nil {
-		return nil, err
-	}
-	if err := checkManagerNode(); err != nil {
+	if err := probeManager(); err != nil {
 		return nil, err
 	}
 	native, err := lib.createEventChannel.create()

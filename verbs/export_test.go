@@ -4,4 +4,4 @@ package verbs
 func ContextAt(sysfsPath string) *Context { return &Context{name: "stand-in", sysfsPath: sysfsPath} }
 
 // CompletionQueueOf returns the queue that an endpoint was placed on.
-func CompletionQueueOf(e *Endpoint) *CompletionQueue { return e.poller.queue }
+func CompletionQueueOf(e *Endpoint) *CompletionQueue { return e.slot.Queue() }

@@ -37,19 +37,17 @@ const defaultRequests = 64
 // each, and handles the events of the connection manager and of the devices.
 type Group struct {
 	config GroupConfig
-	events *EventChannel
 
 	mu      sync.Mutex
-	err     error // set once closed or lost
+	closed  bool
 	members map[*ID]member
 	devices map[*Context]*groupDevice
 }
 
-// member is what an ID of a group belongs to.
+// member is an endpoint or a listener. Its handle and fail are those of an
+// [IDOwner], so they run none of the program's code.
 type member interface {
-	// handle runs on the group's goroutine.
 	handle(e Event)
-	// fail says that no event will come any more.
 	fail(err error)
 	Close() error
 }
@@ -61,46 +59,23 @@ func NewGroup(config GroupConfig) (*Group, error) {
 		return nil, fmt.Errorf("verbs: a capacity of %+v; want counts from 0 to the device's limits: %w", *c, syscall.EINVAL)
 	}
 	c.Sends, c.Receives = cmp.Or(c.Sends, defaultRequests), cmp.Or(c.Receives, defaultRequests)
-	events, err := NewEventChannel()
-	if err != nil {
+	if err := probeManager(); err != nil {
 		return nil, err
 	}
-	g := &Group{config: config, events: events, members: make(map[*ID]member), devices: make(map[*Context]*groupDevice)}
-	go g.run()
-	return g, nil
-}
-
-func (g *Group) run() {
-	for {
-		e, err := g.events.Next()
-		if err != nil {
-			for _, m := range g.stop(err) {
-				m.fail(err)
-			}
-			return
-		}
-		g.mu.Lock()
-		m := g.members[cmp.Or(e.Listener, e.ID)]
-		g.mu.Unlock()
-		switch {
-		case m != nil:
-			m.handle(e)
-		case e.Type == EventConnectRequest:
-			_ = e.ID.Close() // which rejects it
-		}
-		if e.Type == EventDeviceRemoval {
-			g.forget(e.ID.Context())
-		}
-	}
+	return &Group{config: config, members: make(map[*ID]member), devices: make(map[*Context]*groupDevice)}, nil
 }
 
 // join directs an ID's events to m. If it fails, it closes the ID.
 func (g *Group) join(id *ID, m member) error {
+	id.SetOwner(IDOwner{Fail: m.fail, Event: func(e Event) {
+		m.handle(e)
+		g.noteRemoval(e)
+	}})
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.err != nil {
+	if g.closed {
 		_ = id.Close()
-		return g.err
+		return ErrClosed
 	}
 	g.members[id] = m
 	return nil
@@ -112,14 +87,6 @@ func (g *Group) leave(id *ID) error {
 	delete(g.members, id)
 	g.mu.Unlock()
 	return id.Close()
-}
-
-// stop refuses new members and returns the present ones.
-func (g *Group) stop(err error) []member {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.err = cmp.Or(g.err, err)
-	return slices.Collect(maps.Values(g.members))
 }
 
 // tune applies the group's settings to an ID.
@@ -138,15 +105,16 @@ func (g *Group) tune(id *ID) error {
 // Close closes the group's listeners and endpoints. Their regions are still the
 // program's to close.
 func (g *Group) Close() error {
+	g.mu.Lock()
+	g.closed = true
+	members, devices := slices.Collect(maps.Values(g.members)), slices.Collect(maps.Values(g.devices))
+	g.mu.Unlock()
 	var err error
-	for _, m := range g.stop(ErrClosed) {
+	for _, m := range members {
 		err = errors.Join(err, m.Close())
 	}
-	g.mu.Lock()
-	devices := slices.Collect(maps.Values(g.devices))
-	g.mu.Unlock()
 	for _, d := range devices {
 		err = errors.Join(err, d.close())
 	}
-	return errors.Join(err, g.events.Close())
+	return err
 }

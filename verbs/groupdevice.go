@@ -4,9 +4,15 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
-	"sync"
+	"runtime"
 	"syscall"
+
+	"github.com/go-rdma/rdma/internal/sharedcq" //nolint:depguard // it lies below verbs, and imports only the standard library
+)
+
+type (
+	cqSlot   = sharedcq.Slot[Completion, *CompletionQueue]
+	nativeCQ = sharedcq.Native[Completion, *CompletionQueue]
 )
 
 // groupDevice is what a group keeps on one device, until either goes.
@@ -14,24 +20,20 @@ type groupDevice struct {
 	group   *Group
 	context *Context
 	limits  DeviceLimits
-	events  *AsyncChannel
+	cqs     sharedcq.Pool[QueueIndex, Completion, *CompletionQueue]
 	domain  *ProtectionDomain // nil unless it is shared
 	// anchor keeps the Context open between connections. It also spares a
 	// listener from being the last ID, whose port stays taken until all that was
 	// made from the Context is closed.
 	anchor *ID
-
-	mu      sync.Mutex
-	pollers []*poller
-	opened  int // queues so far, to spread them over the interrupts
 }
 
 // device returns the group's share of the device that id is bound to.
 func (g *Group) device(id *ID) (*groupDevice, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.err != nil {
-		return nil, g.err
+	if g.closed {
+		return nil, ErrClosed
 	}
 	context := id.Context()
 	if d := g.devices[context]; d != nil {
@@ -43,12 +45,15 @@ func (g *Group) device(id *ID) (*groupDevice, error) {
 		return nil, err
 	}
 	g.devices[context] = d
-	go d.run()
 	return d, nil
 }
 
-// forget lets go of a device that has been removed.
-func (g *Group) forget(context *Context) {
+// noteRemoval lets go of a device if e says that it has been removed.
+func (g *Group) noteRemoval(e Event) {
+	if e.Type != EventDeviceRemoval {
+		return
+	}
+	context := e.ID.Context()
 	g.mu.Lock()
 	d := g.devices[context]
 	delete(g.devices, context)
@@ -59,9 +64,10 @@ func (g *Group) forget(context *Context) {
 }
 
 func (d *groupDevice) open(local netip.Addr) (err error) {
-	if d.anchor, err = d.group.events.NewID(); err != nil {
+	if d.anchor, err = NewOwnedID(); err != nil {
 		return err
 	}
+	d.anchor.SetOwner(IDOwner{Event: d.group.noteRemoval, Fail: func(error) {}})
 	// An address that names no device leaves the endpoints' IDs to hold it.
 	_ = d.anchor.Bind(netip.AddrPortFrom(local, 0))
 	if d.limits, err = d.context.Limits(); err != nil {
@@ -72,20 +78,14 @@ func (d *groupDevice) open(local netip.Addr) (err error) {
 			c, d.context.Name(), d.limits.Requests, d.limits.CompletionEntries, syscall.EINVAL)
 	}
 	if d.group.config.SharedDomain {
-		if d.domain, err = d.context.NewProtectionDomain(); err != nil {
-			return err
-		}
+		d.domain, err = d.context.NewProtectionDomain()
 	}
-	d.events, err = d.context.NewAsyncChannel()
 	return err
 }
 
 func (d *groupDevice) close() (err error) {
-	if d.events != nil {
-		err = d.events.Close()
-	}
 	if d.domain != nil {
-		err = errors.Join(err, d.domain.Close())
+		err = d.domain.Close()
 	}
 	if d.anchor != nil {
 		err = errors.Join(err, d.anchor.Close())
@@ -93,72 +93,50 @@ func (d *groupDevice) close() (err error) {
 	return err
 }
 
-// reserve returns a poller with a seat for one more endpoint.
-func (d *groupDevice) reserve(place Place) (*poller, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	i := slices.IndexFunc(d.pollers, func(p *poller) bool {
-		return p.index == place.Queue && p.seated < p.room && !p.broken.Load()
+// reserve returns a CQ slot for one more endpoint.
+func (d *groupDevice) reserve(place Place) (*cqSlot, error) {
+	// Devices round a queue pair's capacity up, as far as twice.
+	c := d.group.config.Capacity
+	each := min(2*(c.Sends+c.Receives), d.limits.CompletionEntries)
+	room := each * max(min(place.Room, d.limits.CompletionEntries/each), 1)
+	return d.cqs.Reserve(place.Queue, each, func(_, opened int) (nativeCQ, error) {
+		return d.openCQ(CompletionQueueConfig{Entries: room, Vector: opened % d.context.CompletionVectors()}, place.CPUs)
 	})
-	if i < 0 {
-		// Devices round a queue pair's capacity up, as far as twice.
-		c := d.group.config.Capacity
-		each := min(2*(c.Sends+c.Receives), d.limits.CompletionEntries)
-		p := newPoller(d, place.Queue, max(min(place.Room, d.limits.CompletionEntries/each), 1))
-		if err := p.start(p.room*each, d.opened%d.context.CompletionVectors(), place.CPUs); err != nil {
-			return nil, err
-		}
-		i, d.pollers = len(d.pollers), append(d.pollers, p)
-		d.opened++
-	}
-	d.pollers[i].seated++
-	return d.pollers[i], nil
 }
 
-// vacate undoes reserve, and reports whether the poller is left without work.
-func (d *groupDevice) vacate(p *poller) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if p.seated--; p.seated > 0 {
-		return false
-	}
-	d.pollers = slices.DeleteFunc(d.pollers, func(other *poller) bool { return other == p })
-	return true
-}
+// A poller with a thread of its own yields only once in so many empty polls,
+// because for it a yield is a switch of threads.
+const pinnedYieldStride = 256
 
-func (d *groupDevice) run() {
-	for {
-		e, err := d.events.Next()
-		if err != nil {
-			return // closed, or the device is gone, which every ID hears of
-		}
-		d.mu.Lock()
-		pollers := slices.Clone(d.pollers)
-		d.mu.Unlock()
-		for _, p := range pollers {
-			d.handle(p, e)
+// openCQ runs on the CQ poller, which it pins first so that the CQ's memory is near.
+func (d *groupDevice) openCQ(config CompletionQueueConfig, cpus []CPU) (cq nativeCQ, err error) {
+	stride := uint(1)
+	if len(cpus) > 0 {
+		runtime.LockOSThread() // for good: the thread ends with the goroutine
+		stride = pinnedYieldStride
+		if err := pinThread(cpus); err != nil {
+			return cq, fmt.Errorf("verbs: a poller on the processors %v; name one that this process may use: %w", cpus, err)
 		}
 	}
-}
-
-// handle ignores ports that go down. An idle connection outlives a flap, and a
-// busy one finds out from its own requests.
-func (d *groupDevice) handle(p *poller, e AsyncEvent) {
-	why := fmt.Errorf("verbs: %s reported: %v: %w", d.context.Name(), e.Type, syscall.ECONNABORTED)
-	if e.Type == AsyncDeviceFatal || e.Type == AsyncCompletionQueueError && e.CompletionQueue == p.queue {
-		p.fail(why)
+	// Request IDs are the program's, so the queue pair's number finds the CQ owner.
+	cq.Room, cq.Key = config.Entries, func(c *Completion) sharedcq.Key { return sharedcq.Key(c.QueuePair()) }
+	if d.group.config.Polling {
+		cq.Idle = func(empty uint) {
+			if empty%stride == 0 {
+				runtime.Gosched()
+			}
+			if empty > tightPolls {
+				yieldThread()
+			}
+		}
+	} else {
+		if config.Channel, err = d.context.NewCompletionChannel(); err != nil {
+			return cq, err
+		}
+		cq.Channel = config.Channel
 	}
-	if e.QueuePair == nil {
-		return
+	if cq.Queue, err = d.context.NewCompletionQueue(config); err != nil && cq.Channel != nil {
+		_ = cq.Channel.Close()
 	}
-	endpoint := p.endpoint(e.QueuePair.Number())
-	if endpoint == nil || endpoint.pair != e.QueuePair {
-		return
-	}
-	switch e.Type {
-	case AsyncQueuePairFatal, AsyncInvalidRequest, AsyncAccessError:
-		endpoint.fail(why)
-	case AsyncFirstPacket:
-		_ = endpoint.id.NotifyEstablished() // fails if the confirmation has come after all
-	}
+	return cq, err
 }

@@ -5,6 +5,7 @@ import (
 	"math"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 	"unsafe"
@@ -22,6 +23,7 @@ type ID struct {
 	life    lifetime
 	native  uintptr
 	channel *EventChannel
+	owner   atomic.Pointer[IDOwner]
 
 	mu    sync.Mutex // held during native calls; taken before channel.mu
 	state idState    // guarded by channel.mu
@@ -63,6 +65,11 @@ func (ch *EventChannel) adopt(native uintptr) *ID {
 		delete(ch.ids, native)
 		context := id.state.context
 		ch.mu.Unlock()
+		if ch.owned {
+			eventLoop.Lock()
+			ch.stopIfUnused()
+			eventLoop.Unlock()
+		}
 		if context == nil {
 			return destroy()
 		}

@@ -41,13 +41,20 @@ type DeviceLimits struct {
 	Atomicity         Atomicity
 }
 
-// Limits queries the device.
+// Limits queries the device, the first time that it is called.
 func (c *Context) Limits() (DeviceLimits, error) {
 	if !c.life.acquire() {
 		return DeviceLimits{}, ErrClosed
 	}
 	defer c.life.done()
-	return queryLimits(c.native)
+	if known := c.limits.Load(); known != nil {
+		return *known, nil
+	}
+	limits, err := queryLimits(c.native)
+	if err == nil {
+		c.limits.Store(&limits)
+	}
+	return limits, err
 }
 
 func queryLimits(context uintptr) (DeviceLimits, error) {

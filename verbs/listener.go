@@ -20,7 +20,7 @@ type Listener struct {
 // Listen listens on an address of a device, or on all with the unspecified
 // address. Port zero picks a free one. A loopback address keeps other hosts out.
 func (g *Group) Listen(local netip.AddrPort) (*Listener, error) {
-	id, err := g.events.NewID()
+	id, err := NewOwnedID()
 	if err != nil {
 		return nil, err
 	}

@@ -48,9 +48,12 @@ func findDevice(classDir, nodeDir string) error {
 	return fmt.Errorf("%w in %s", ErrNoDevice, nodeDir)
 }
 
-// checkManagerNode fails at once where librdmacm would wait seconds for its
-// device file. If the kernel's module is not loaded, librdmacm may yet load it.
-func checkManagerNode() error {
+// probeManager is [Probe] that also fails where librdmacm would wait seconds for
+// its device file. If the kernel's module is not loaded, librdmacm may yet load it.
+func probeManager() error {
+	if err := Probe(); err != nil {
+		return err
+	}
 	f, err := os.OpenFile("/dev/infiniband/rdma_cm", os.O_RDWR, 0)
 	if err == nil {
 		return f.Close()

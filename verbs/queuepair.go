@@ -87,12 +87,19 @@ func (id *ID) NewQueuePair(config QueuePairConfig) (*QueuePair, error) {
 		shared:   shared != 0,
 		capacity: Capacity{Sends: int(attr.Cap.Send_wr), Receives: int(attr.Cap.Recv_wr), Inline: int(attr.Cap.Inline_data)},
 	}
+	feed, watch := &id.Context().async, &pairWatch{id: id, pair: qp, send: send, receive: receive}
 	qp.life.destroy = func() error {
+		unwatched := feed.unsubscribe(watch)
 		id.forgetQueuePair()
 		registry.locked(func() { delete(qp.context.device.queuePairs, native) })
-		return errors.Join(lib.destroyQP.direct(native, 0, 0), held.release())
+		return errors.Join(unwatched, lib.destroyQP.direct(native, 0, 0), held.release())
 	}
 	registry.locked(func() { qp.context.device.queuePairs[native] = qp })
+	if id.channel.owned {
+		if err := feed.subscribe(id.Context(), watch); err != nil {
+			return nil, errors.Join(err, qp.Close())
+		}
+	}
 	return qp, nil
 }
 

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/verbs"
@@ -107,9 +107,9 @@ func (b *bench) equip(id *verbs.ID) *side {
 		Capacity: verbs.Capacity{Sends: 4, Receives: 4}, SharedReceives: b.shared,
 	}))(b)
 	var err error
-	s.mem, err = fabric.MapPages(2 * half)
+	s.mem, err = link.MapPages(2 * half)
 	require.NoError(b.t, err)
-	b.t.Cleanup(func() { fabric.UnmapPages(s.mem) })
+	b.t.Cleanup(func() { link.UnmapPages(s.mem) })
 	s.region = keep(domain.Register(s.mem, verbs.AccessLocalWrite|verbs.AccessRemoteWrite))(b)
 	s.sends, s.receives = keep(verbs.NewSendList(2))(b), keep(verbs.NewReceiveList(64))(b)
 	return s

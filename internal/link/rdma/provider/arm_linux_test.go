@@ -51,7 +51,7 @@ func TestRDMAFailureToArmFailsTheQueueAndNotTheDevice(t *testing.T) {
 	p, addr := newProvider(t)
 	l := listen(t, p, at(addr), false, rc.Options{})
 	client, server := connect(t, p, l, at(addr))
-	q := client.QueuePair.(*queuePair).queue
+	slot := client.slot()
 
 	// A completion uses up the notification, and a poller keeps the queue unarmed.
 	client.Polling(true)
@@ -60,7 +60,7 @@ func TestRDMAFailureToArmFailsTheQueueAndNotTheDevice(t *testing.T) {
 		_, err := e.next()
 		require.NoError(t, err)
 	}
-	require.Eventually(t, func() bool { return !q.watch.armed.Load() }, patience, time.Millisecond)
+	require.Eventually(t, func() bool { return !slot.State().Armed }, patience, time.Millisecond)
 	withoutDeviceFiles(t, func() {
 		client.Polling(false)
 		for _, e := range []*end{client, server} {
@@ -71,5 +71,5 @@ func TestRDMAFailureToArmFailsTheQueueAndNotTheDevice(t *testing.T) {
 	})
 
 	fresh, _ := connect(t, p, l, at(addr))
-	assert.NotSame(t, q, fresh.QueuePair.(*queuePair).queue)
+	assert.NotSame(t, slot.Queue(), fresh.slot().Queue())
 }

@@ -35,7 +35,7 @@ func setTypeOfService(id *verbs.ID, o rc.Options) error {
 }
 
 func (qp *queuePair) Establish(ctx context.Context, intro []byte) error {
-	send, depth := qp.id.Connect, deepest.Min(qp.device.limits.ReadDepth)
+	send, depth := qp.id.Connect, deepest.Min(qp.limits.ReadDepth)
 	if qp.incoming {
 		send, depth = qp.id.Accept, depth.Min(qp.offered)
 	}

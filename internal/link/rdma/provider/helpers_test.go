@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -67,7 +68,9 @@ type end struct {
 	in, out, notes []byte
 	keys, peer     rc.Keys
 	completions    chan rc.Completion
+	count          atomic.Pointer[atomic.Int64] // if set, completions are only counted
 	failure        chan error
+	polls          bool // next calls Poll
 	close          func()
 }
 
@@ -80,7 +83,13 @@ func newEnd(qp rc.QueuePair) *end {
 	return e
 }
 
+func (e *end) slot() *cqSlot { return e.QueuePair.(*queuePair).slot }
+
 func (e *end) Complete(batch []rc.Completion) {
+	if count := e.count.Load(); count != nil {
+		count.Add(int64(len(batch)))
+		return
+	}
 	for _, c := range batch {
 		e.completions <- c
 	}
@@ -141,8 +150,12 @@ func (e *end) prepare() (err error) {
 	return e.PostReceives(depth.Receive-1, nil, 0)
 }
 
-// next waits for a completion without polling.
+// next waits for a completion without polling, unless e.polls is set.
 func (e *end) next() (rc.Completion, error) {
+	for deadline := time.Now().Add(patience); e.polls && len(e.completions) == 0 && time.Now().Before(deadline); {
+		e.Poll()
+		time.Sleep(time.Millisecond)
+	}
 	e.Waiting(true)
 	defer e.Waiting(false)
 	select {

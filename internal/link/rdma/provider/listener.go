@@ -23,9 +23,9 @@ var errListenerClosed = reason.Wrap(reason.SetupFailed, "accepting", net.ErrClos
 // The connection manager has no loopback network. A listener on a loopback
 // address listens everywhere and takes only what this host dialed that way.
 type listener struct {
-	manager *manager
-	addr    netip.Addr
-	options rc.Options
+	provider *Provider
+	addr     netip.Addr
+	options  rc.Options
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -37,12 +37,11 @@ type listener struct {
 
 // Listen implements [rc.Provider].
 func (p *Provider) Listen(local netip.AddrPort, v6Only bool, o rc.Options) (rc.Listener, error) {
-	m, err := p.holdManager(o.Devices)
+	err := p.Usable(o.Devices)
 	if err != nil {
 		return nil, err
 	}
-	defer m.release()
-	l := newListener(m, local.Addr().Unmap(), o)
+	l := newListener(p, local.Addr().Unmap(), o)
 	if l.addr.IsUnspecified() || l.addr.IsLoopback() {
 		err = l.listenEverywhere(local.Port(), v6Only || l.addr.IsLoopback())
 	} else {
@@ -54,14 +53,14 @@ func (p *Provider) Listen(local netip.AddrPort, v6Only bool, o rc.Options) (rc.L
 	return l, nil
 }
 
-func newListener(m *manager, addr netip.Addr, o rc.Options) *listener {
-	l := &listener{manager: m, addr: addr, options: o}
+func newListener(p *Provider, addr netip.Addr, o rc.Options) *listener {
+	l := &listener{provider: p, addr: addr, options: o}
 	l.changed.L = &l.mu
 	return l
 }
 
 func (l *listener) listenOn(local netip.AddrPort) error {
-	id, err := l.manager.bind(local, l.options)
+	id, err := l.provider.bind(local, l.options)
 	if err != nil {
 		return err
 	}
@@ -69,7 +68,7 @@ func (l *listener) listenOn(local netip.AddrPort) error {
 }
 
 func (l *listener) listenEverywhere(port uint16, v6Only bool) error {
-	id, err := l.manager.newID()
+	id, err := l.provider.newID()
 	if err != nil {
 		return err
 	}
@@ -81,7 +80,7 @@ func (l *listener) listenEverywhere(port uint16, v6Only bool) error {
 		err = id.Bind(netip.AddrPortFrom(wildcard, port))
 	}
 	if err != nil {
-		l.manager.closeID(id)
+		_ = id.Close()
 		return explain(fmt.Sprintf("taking RDMA port %d", port), err, reason.Busy)
 	}
 	if l.start(id) == nil {
@@ -111,7 +110,7 @@ func (l *listener) listenOnEach(port uint16, v6Only bool) error {
 
 // start listens on a bound ID, which it takes over.
 func (l *listener) start(id *verbs.ID) error {
-	l.manager.own(id, l)
+	l.provider.own(id, l.handle, l.fail)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	err := l.err
@@ -124,7 +123,7 @@ func (l *listener) start(id *verbs.ID) error {
 		}
 	}
 	if err != nil {
-		l.manager.closeID(id)
+		_ = id.Close()
 		return err
 	}
 	l.ids, l.port = append(l.ids, id), id.LocalAddr().Port()
@@ -161,10 +160,8 @@ func (l *listener) enqueue(e verbs.Event) reason.Code {
 	if l.err != nil || len(l.waiting) == backlog {
 		return reason.Busy
 	}
-	qp := newQueuePair(l.manager, e.ID, l.options)
+	qp := newQueuePair(l.provider, e.ID, l.options)
 	qp.incoming, qp.offered, qp.intro = true, e.Depth, g.intro
-	l.manager.hold()
-	l.manager.own(e.ID, qp)
 	l.waiting = append(l.waiting, qp)
 	l.changed.Signal()
 	return ""
@@ -241,7 +238,7 @@ func (l *listener) fail(err error) {
 	}
 	// Under the lock, so that whoever learns of the end finds the port free.
 	for _, id := range l.ids {
-		l.manager.closeID(id)
+		_ = id.Close()
 	}
 	waiting := l.waiting
 	l.ids, l.waiting = nil, nil

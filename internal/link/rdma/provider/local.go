@@ -15,14 +15,14 @@ import (
 )
 
 // bind returns an ID on a usable device's address.
-func (m *manager) bind(local netip.AddrPort, o rc.Options) (*verbs.ID, error) {
-	id, _, err := m.bindToPort(local, o)
+func (p *Provider) bind(local netip.AddrPort, o rc.Options) (*verbs.ID, error) {
+	id, _, err := p.bindToPort(local, o)
 	return id, err
 }
 
 // bindToPort is bind that also describes the device's port.
-func (m *manager) bindToPort(local netip.AddrPort, o rc.Options) (_ *verbs.ID, port verbs.PortInfo, _ error) {
-	id, err := m.newID()
+func (p *Provider) bindToPort(local netip.AddrPort, o rc.Options) (_ *verbs.ID, port verbs.PortInfo, _ error) {
+	id, err := p.newID()
 	if err != nil {
 		return nil, port, err
 	}
@@ -30,7 +30,7 @@ func (m *manager) bindToPort(local netip.AddrPort, o rc.Options) (_ *verbs.ID, p
 		code := reason.NoRoute
 		// The kernel gives one error for an address that is not this host's
 		// and for a port that a wildcard listener has.
-		if errors.Is(err, syscall.EADDRNOTAVAIL) && local.Port() != 0 && m.canBind(local.Addr(), o) {
+		if errors.Is(err, syscall.EADDRNOTAVAIL) && local.Port() != 0 && p.canBind(local.Addr(), o) {
 			code = reason.Busy
 		}
 		err = explain(fmt.Sprintf("binding to %v on an RDMA device", local), err, code)
@@ -38,16 +38,16 @@ func (m *manager) bindToPort(local netip.AddrPort, o rc.Options) (_ *verbs.ID, p
 		port, err = usable(id, o)
 	}
 	if err != nil {
-		m.closeID(id)
+		_ = id.Close()
 		return nil, port, err
 	}
 	return id, port, nil
 }
 
-func (m *manager) canBind(addr netip.Addr, o rc.Options) bool {
-	id, err := m.bind(netip.AddrPortFrom(addr, 0), o)
+func (p *Provider) canBind(addr netip.Addr, o rc.Options) bool {
+	id, err := p.bind(netip.AddrPortFrom(addr, 0), o)
 	if err == nil {
-		m.closeID(id)
+		_ = id.Close()
 	}
 	return err == nil
 }
@@ -55,10 +55,9 @@ func (m *manager) canBind(addr netip.Addr, o rc.Options) bool {
 // bindHome returns an ID on any usable device, with an address of the family
 // asked for if there is one. The kernel's own choice for a loopback address is
 // its first device, usable or not, and a GID that RoCE cannot route.
-func (m *manager) bindHome(v4 bool, o rc.Options) (*verbs.ID, error) {
-	home := &m.provider.home
-	if addr := home.Load(); addr != nil && addr.Is4() == v4 {
-		if id, err := m.bind(netip.AddrPortFrom(*addr, 0), o); err == nil {
+func (p *Provider) bindHome(v4 bool, o rc.Options) (*verbs.ID, error) {
+	if addr := p.home.Load(); addr != nil && addr.Is4() == v4 {
+		if id, err := p.bind(netip.AddrPortFrom(*addr, 0), o); err == nil {
 			return id, nil
 		}
 	}
@@ -75,9 +74,9 @@ func (m *manager) bindHome(v4 bool, o rc.Options) (*verbs.ID, error) {
 	slices.SortStableFunc(addrs, func(a, b netip.Addr) int { return cmp.Compare(rank(a), rank(b)) })
 	why := error(errNoAddress)
 	for _, addr := range addrs {
-		id, err := m.bind(netip.AddrPortFrom(addr, 0), o)
+		id, err := p.bind(netip.AddrPortFrom(addr, 0), o)
 		if err == nil {
-			home.Store(&addr)
+			p.home.Store(&addr)
 			return id, nil
 		}
 		why = moreTelling(why, err)

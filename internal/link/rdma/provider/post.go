@@ -39,7 +39,7 @@ func (qp *queuePair) PostSends(sends []rc.Send) error {
 			flags |= verbs.SendInline
 		}
 		qp.sends.Set(i, verbs.SendRequest{
-			ID: qp.seat.requestID(s.ID), Op: ops[s.Op], Flags: flags,
+			ID: qp.requestID(s.ID), Op: ops[s.Op], Flags: flags,
 			Data: s.Data, Key: verbs.LocalKey(s.Key),
 			RemoteAddr: verbs.RemoteAddr(s.Remote), RemoteKey: verbs.RemoteKey(s.RemoteKey),
 			Immediate: s.Immediate, Operand: s.Operand, Compare: s.Compare,
@@ -55,15 +55,14 @@ func (qp *queuePair) PostReceives(count int, mem []byte, key rc.LocalKey) error 
 	size := len(mem) / max(count, 1)
 	for i := range count {
 		qp.receives.Set(i, verbs.ReceiveRequest{
-			ID: qp.seat.requestID(0), Data: mem[i*size : (i+1)*size], Key: verbs.LocalKey(key),
+			ID: qp.requestID(0), Data: mem[i*size : (i+1)*size], Key: verbs.LocalKey(key),
 		})
 	}
 	return qp.posted(qp.native.PostReceives(qp.receives, count))
 }
 
 func (qp *queuePair) posted(n int, err error) error {
-	qp.queue.counters.nativeCalls.Add(1)
-	qp.queue.counters.workRequests.Add(uint64(n))
+	qp.slot.Posted(n)
 	if err != nil {
 		return reason.Wrap(reason.PathFailed, "posting to "+qp.deviceName, err)
 	}

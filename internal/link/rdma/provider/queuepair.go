@@ -8,6 +8,7 @@ import (
 
 	"github.com/go-rdma/rdma/internal/link/rc"
 	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/sharedcq"
 	"github.com/go-rdma/rdma/verbs"
 )
 
@@ -16,7 +17,7 @@ var inlineSizes = [...]int{64, 48, 0}
 
 // queuePair implements [rc.QueuePair].
 type queuePair struct {
-	manager  *manager
+	provider *Provider
 	id       *verbs.ID
 	options  rc.Options
 	incoming bool            // it came from Accept
@@ -30,14 +31,15 @@ type queuePair struct {
 	mtu           int
 
 	// Made by Create and Register.
-	device   *device
-	queue    *queue
-	seat     seat
+	limits   verbs.DeviceLimits
+	slot     *cqSlot
 	domain   *verbs.ProtectionDomain
 	native   *verbs.QueuePair
 	regions  regions
 	sends    *verbs.SendList
 	receives *verbs.ReceiveList
+
+	batch [sharedcq.Batch]rc.Completion // used by whoever polls
 
 	answered    bool // the request has been accepted or rejected
 	established atomic.Bool
@@ -49,8 +51,11 @@ type queuePair struct {
 	handler rc.Handler // nil before Create, and once Destroy has begun
 }
 
-func newQueuePair(m *manager, id *verbs.ID, o rc.Options) *queuePair {
-	return &queuePair{manager: m, id: id, options: o, steps: make(chan verbs.Event, 1), failed: make(chan struct{})}
+// newQueuePair takes over an ID.
+func newQueuePair(p *Provider, id *verbs.ID, o rc.Options) *queuePair {
+	qp := &queuePair{provider: p, id: id, options: o, steps: make(chan verbs.Event, 1), failed: make(chan struct{})}
+	p.own(id, qp.handle, qp.fail)
+	return qp
 }
 
 // notePath leaves out zones, which mean nothing to the peer.
@@ -78,18 +83,33 @@ func (qp *queuePair) Create(depth rc.Depth, h rc.Handler) (_ rc.Limits, err erro
 	if err != nil {
 		return rc.Limits{}, err
 	}
-	if qp.device, err = holdDevice(qp.id.Context()); err != nil {
+	if qp.limits, err = qp.id.Context().Limits(); err != nil {
+		return rc.Limits{}, explain("querying "+qp.deviceName, err, reason.SetupFailed)
+	}
+	if err := qp.reserve(depth.Send+depth.Receive, h); err != nil {
 		return rc.Limits{}, err
 	}
-	if qp.queue, err = qp.device.reserve(qp.manager.provider, depth.Send+depth.Receive); err != nil {
-		return rc.Limits{}, err
-	}
-	qp.seat = qp.queue.seat(qp, h, depth.Send+depth.Receive)
 	if err := qp.createNative(depth); err != nil {
 		return rc.Limits{}, explainPinning("making a queue pair on "+qp.deviceName, err)
 	}
-	qp.device.watch(qp)
-	return rc.Limits{Inline: qp.native.Capacity().Inline, MTU: qp.mtu, Atomics: qp.device.limits.Atomicity != verbs.AtomicityNone}, nil
+	return rc.Limits{Inline: qp.native.Capacity().Inline, MTU: qp.mtu, Atomics: qp.limits.Atomicity != verbs.AtomicityNone}, nil
+}
+
+// reserve takes a CQ slot, whose completions go to h.
+func (qp *queuePair) reserve(entries int, h rc.Handler) (err error) {
+	p, device := qp.provider, qp.id.Context()
+	if qp.slot, err = p.cqs.Reserve(device, entries, p.opener(p.budget, device, entries)); err != nil {
+		return err
+	}
+	failure := func(err error) error { return reason.Wrap(reason.PathFailed, "using "+qp.deviceName, err) }
+	err = qp.slot.Attach(qp.slot.Generation(), sharedcq.Owner[verbs.Completion]{
+		Complete: func(polled []verbs.Completion) { qp.complete(h, polled) },
+		Fail:     func(err error) { qp.fail(failure(err)) },
+	})
+	if err != nil {
+		return failure(err)
+	}
+	return nil
 }
 
 func (qp *queuePair) createNative(depth rc.Depth) (err error) {
@@ -99,12 +119,12 @@ func (qp *queuePair) createNative(depth rc.Depth) (err error) {
 	if qp.receives, err = verbs.NewReceiveList(depth.Receive); err != nil {
 		return err
 	}
-	if qp.domain, err = qp.device.context.NewProtectionDomain(); err != nil {
+	if qp.domain, err = qp.id.Context().NewProtectionDomain(); err != nil {
 		return err
 	}
 	for _, inline := range inlineSizes {
 		qp.native, err = qp.id.NewQueuePair(verbs.QueuePairConfig{
-			Domain: qp.domain, SendCompletions: qp.queue.native, ReceiveCompletions: qp.queue.native,
+			Domain: qp.domain, SendCompletions: qp.slot.Queue(), ReceiveCompletions: qp.slot.Queue(),
 			Capacity: verbs.Capacity{Sends: depth.Send, Receives: depth.Receive, Inline: inline},
 		})
 		if err == nil {
@@ -147,14 +167,11 @@ func (qp *queuePair) Destroy() {
 	if qp.native != nil {
 		_ = qp.id.Disconnect()
 		// Some providers discard a queue pair's completions along with it.
-		qp.queue.drain()
-		qp.device.unwatch(qp)
+		qp.slot.Drain()
 		_ = qp.native.Close()
 	}
-	if qp.queue != nil {
-		// Others keep them, and they take up room until they are polled.
-		qp.queue.drain()
-		qp.device.giveBack(qp.queue, qp.queue.vacate(qp.seat))
+	if qp.slot != nil {
+		qp.slot.Release()
 	}
 	qp.regions.close()
 	if qp.domain != nil {
@@ -166,8 +183,5 @@ func (qp *queuePair) Destroy() {
 	if qp.receives != nil {
 		_ = qp.receives.Close()
 	}
-	if qp.device != nil {
-		qp.device.release()
-	}
-	qp.manager.closeID(qp.id)
+	_ = qp.id.Close()
 }

@@ -82,20 +82,6 @@ func TestErrorsGetTheirCodes(t *testing.T) {
 	}
 }
 
-func TestCompletionsOfAnEarlierOccupantAreDropped(t *testing.T) {
-	q := new(queue)
-	old := q.seat(new(queuePair), nil, 1)
-	q.vacate(old)
-	assert.Nil(t, q.occupant(old))
-	current := q.seat(new(queuePair), nil, 1)
-	require.Equal(t, old.index, current.index)
-	assert.Nil(t, q.occupant(old))
-
-	s, send := splitRequestID(current.requestID(0xfedc))
-	assert.NotNil(t, q.occupant(s))
-	assert.Equal(t, rc.SendID(0xfedc), send)
-}
-
 func FuzzGreeting(f *testing.F) {
 	f.Add(greeting{version: version, loopback: true, intro: []byte("intro")}.bytes())
 	f.Add(append(greeting{version: version, code: reason.Memlock}.bytes(), make([]byte, 100)...))

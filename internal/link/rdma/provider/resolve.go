@@ -16,11 +16,10 @@ const resolveTimeout = 5 * time.Second
 
 // Resolve implements [rc.Provider].
 func (p *Provider) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, o rc.Options) (rc.QueuePair, error) {
-	m, err := p.holdManager(o.Devices)
+	err := p.Usable(o.Devices)
 	if err != nil {
 		return nil, err
 	}
-	defer m.release()
 
 	var id *verbs.ID
 	var port verbs.PortInfo
@@ -28,20 +27,19 @@ func (p *Provider) Resolve(ctx context.Context, source netip.Addr, remote netip.
 	loopback := target.IsLoopback() || target.IsUnspecified()
 	switch {
 	case loopback:
-		if id, err = m.bindHome(target.Is4(), o); err == nil {
+		if id, err = p.bindHome(target.Is4(), o); err == nil {
 			remote = netip.AddrPortFrom(id.LocalAddr().Addr(), remote.Port())
 		}
 	case source.IsValid() && !source.IsUnspecified() && !source.IsLoopback():
-		id, port, err = m.bindToPort(netip.AddrPortFrom(source, 0), o)
+		id, port, err = p.bindToPort(netip.AddrPortFrom(source, 0), o)
 	default:
-		id, err = m.newID()
+		id, err = p.newID()
 	}
 	if err != nil {
 		return nil, err
 	}
-	qp := newQueuePair(m, id, o)
+	qp := newQueuePair(p, id, o)
 	qp.loopback = loopback
-	m.own(id, qp)
 	if err := qp.resolve(ctx, remote, port); err != nil {
 		qp.Destroy()
 		why := reason.Of(err)

@@ -72,10 +72,7 @@ func TestRDMALoopbackListenerIgnoresOtherHosts(t *testing.T) {
 
 func TestRDMAListensOnEachAddress(t *testing.T) {
 	p, addr := newProvider(t)
-	m, err := p.holdManager(nil)
-	require.NoError(t, err)
-	defer m.release()
-	l := newListener(m, netip.IPv6Unspecified(), rc.Options{})
+	l := newListener(p, netip.IPv6Unspecified(), rc.Options{})
 	require.NoError(t, l.listenOnEach(port, false))
 	startEcho(t, l)
 	for _, remote := range []netip.Addr{addr, loopback4, loopback6} {
@@ -116,11 +113,12 @@ func TestRDMAFlushesDoNotHideARejection(t *testing.T) {
 	defer e.close()
 	require.NoError(t, e.prepare())
 
-	native.manager.mu.Lock() // holds the event back
+	flushed := make(chan struct{})
+	p.own(native.id, func(e verbs.Event) { <-flushed; native.handle(e) }, native.fail)
 	established := make(chan error, 1)
 	go func() { established <- e.Establish(t.Context(), nil) }()
 	assert.Eventually(t, func() bool { return p.Counts().Completions >= uint64(depth.Receive) }, patience, time.Millisecond)
-	native.manager.mu.Unlock()
+	close(flushed)
 	requireCode(t, reason.PlainPeer, <-established)
 }
 

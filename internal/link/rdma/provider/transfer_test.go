@@ -2,8 +2,11 @@ package provider
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -16,9 +19,13 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sharedcq"
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/verbs"
 )
 
 func TestRDMAEchoesBetweenHosts(t *testing.T) {
@@ -80,15 +87,18 @@ func TestRDMAPostsABatchWithOneCall(t *testing.T) {
 
 func TestRDMAQueuesAreSharedAndAccounted(t *testing.T) {
 	p, addr := newProvider(t)
-	startEcho(t, listen(t, p, at(addr), false, rc.Options{}))
-	ends := make([]*end, 16)
+	l := listen(t, p, at(addr), false, rc.Options{})
+	var ends, servers [16]*end
+	var echoes tasks.Group
+	for i := range ends {
+		ends[i], servers[i] = connect(t, p, l, at(addr))
+		echoes.Go(func() { _ = servers[i].echo() })
+	}
+	defer echoes.Wait()
 	var g errgroup.Group
 	for i := range ends {
+		defer ends[i].close()
 		g.Go(func() (err error) {
-			if ends[i], err = dial(p, at(addr), rc.Options{}); err != nil {
-				return err
-			}
-			t.Cleanup(ends[i].close)
 			for round := 0; round < 5 && err == nil; round++ {
 				err = ends[i].roundTrip(payload{Seed: uint64(i<<8 | round), Size: 100 * (i + round)})
 			}
@@ -97,27 +107,64 @@ func TestRDMAQueuesAreSharedAndAccounted(t *testing.T) {
 	}
 	require.NoError(t, g.Wait())
 
-	d := ends[0].QueuePair.(*queuePair).device
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	assert.Len(t, d.queues, 3, "32 queue pairs fill queues for 7, 15 and 31")
+	states := make(map[*verbs.CompletionQueue]sharedcq.State)
+	for _, e := range append(ends[:], servers[:]...) {
+		states[e.slot().Queue()] = e.slot().State()
+	}
+	assert.Len(t, states, 3, "32 queue pairs fill queues for 7, 15 and 31")
 	var entries, reserved int
-	for _, q := range d.queues {
-		assert.LessOrEqual(t, q.reserved, q.native.Entries())
-		entries, reserved = entries+q.native.Entries(), reserved+q.reserved
+	for queue, state := range states {
+		assert.LessOrEqual(t, state.Reserved, queue.Entries())
+		entries, reserved = entries+queue.Entries(), reserved+state.Reserved
 	}
 	assert.Equal(t, 2*len(ends)*(depth.Send+depth.Receive), reserved)
 	used, _ := p.budget.Usage()
 	assert.GreaterOrEqual(t, used, settings.Size(entries*entrySize))
 }
 
+// deafChannel never returns a notification.
+type deafChannel struct {
+	sharedcq.Channel[*verbs.CompletionQueue]
+}
+
+func (c deafChannel) Next() (*verbs.CompletionQueue, error) {
+	for {
+		if _, err := c.Channel.Next(); errors.Is(err, verbs.ErrClosed) {
+			return nil, err
+		}
+		_ = c.SetDeadline(time.Time{})
+	}
+}
+
 func TestRDMADestroyDeliversWhatCameBefore(t *testing.T) {
 	p, addr := newProvider(t)
-	client, server := connect(t, p, listen(t, p, at(addr), false, rc.Options{}), at(addr))
-	q := server.QueuePair.(*queuePair).queue
-	// With the reaper gone, only Destroy can deliver.
-	require.NoError(t, q.channel.Close())
-	const count = pollBatch + 9
+	// The server's CQ poller sleeps for good, so only Poll and Destroy can deliver.
+	deaf := New(p.budget)
+	deaf.opener = func(budget *pinned.Budget, device *verbs.Context, need int) cqOpener {
+		return func(others, opened int) (nativeCQ, error) {
+			cq, err := openerFor(budget, device, need)(others, opened)
+			cq.Channel = deafChannel{cq.Channel}
+			return cq, err
+		}
+	}
+	l := listen(t, deaf, at(addr), false, rc.Options{})
+	var client *end
+	dialed := make(chan error, 1)
+	go func() {
+		var err error
+		client, err = dial(p, at(addr), rc.Options{})
+		dialed <- err
+	}()
+	qp, err := l.Accept()
+	require.NoError(t, err)
+	server := newEnd(qp)
+	defer server.close()
+	server.polls = true
+	require.NoError(t, server.open(t.Context()))
+	require.NoError(t, <-dialed)
+	defer client.close()
+
+	const count = sharedcq.Batch + 9
 	sends := make([]rc.Send, count)
 	for i := range sends {
 		sends[i] = client.write(client.out[:i+1])
@@ -176,28 +223,12 @@ func TestRDMANativeCallsForEachMessage(t *testing.T) {
 	assert.EqualValues(t, 2*rounds, after.WorkRequests-before.WorkRequests)
 }
 
-// counter is a handler that does not allocate.
-type counter struct{ completions atomic.Int64 }
-
-func (c *counter) Complete(batch []rc.Completion) { c.completions.Add(int64(len(batch))) }
-func (c *counter) Fail(error)                     {}
-
-// countCompletions sends the completions of ends to one counter from now on.
-func countCompletions(ends ...*end) *counter {
-	c := new(counter)
-	for _, e := range ends {
-		qp := e.QueuePair.(*queuePair)
-		qp.queue.mu.Lock()
-		qp.queue.occupant(qp.seat).handler = c
-		qp.queue.mu.Unlock()
-	}
-	return c
-}
-
 func TestRDMAPostingAndPollingDoNotAllocate(t *testing.T) {
 	p, addr := newProvider(t)
 	client, server := connect(t, p, listen(t, p, at(addr), false, rc.Options{}), at(addr))
-	c := countCompletions(client, server)
+	var completions atomic.Int64
+	client.count.Store(&completions)
+	server.count.Store(&completions)
 	sends := []rc.Send{client.write(client.out[:40])}
 	for name, polling := range map[string]bool{"polling": true, "waiting": false} {
 		bracket := client.Waiting
@@ -206,12 +237,12 @@ func TestRDMAPostingAndPollingDoNotAllocate(t *testing.T) {
 		}
 		var err error
 		allocations := testing.AllocsPerRun(200, func() {
-			want, deadline := c.completions.Load()+2, time.Now().Add(patience)
+			want, deadline := completions.Load()+2, time.Now().Add(patience)
 			if err == nil {
 				err = client.PostSends(sends)
 			}
 			bracket(true)
-			for ; err == nil && c.completions.Load() < want; runtime.Gosched() {
+			for ; err == nil && completions.Load() < want; runtime.Gosched() {
 				if polling {
 					client.Poll()
 				}
@@ -237,10 +268,9 @@ func raceDetector() bool {
 	return info != nil && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
-func TestRDMAReaperTakesOverFromPollers(t *testing.T) {
+func TestRDMACQPollerTakesOverFromCallers(t *testing.T) {
 	p, addr := newProvider(t)
 	client, server := connect(t, p, listen(t, p, at(addr), false, rc.Options{}), at(addr))
-	w := &client.QueuePair.(*queuePair).queue.watch
 	exchange := func() {
 		require.NoError(t, client.PostSends([]rc.Send{client.write(nil)}))
 		for _, e := range []*end{client, server} {
@@ -251,7 +281,7 @@ func TestRDMAReaperTakesOverFromPollers(t *testing.T) {
 			}
 		}
 	}
-	disarmed := func() bool { return !w.armed.Load() }
+	disarmed := func() bool { return !client.slot().State().Armed }
 
 	client.Polling(true)
 	exchange()
@@ -260,7 +290,7 @@ func TestRDMAReaperTakesOverFromPollers(t *testing.T) {
 	exchange()
 	assert.True(t, disarmed(), "the poller serves the waiter")
 	client.Polling(false)
-	assert.True(t, w.armed.Load(), "the last poller arms the queue for a waiter")
+	assert.False(t, disarmed(), "the last poller arms the queue for a waiter")
 	exchange()
 	server.Waiting(false)
 
@@ -270,4 +300,58 @@ func TestRDMAReaperTakesOverFromPollers(t *testing.T) {
 	assert.Equal(t, idle, p.Counts(), "an idle queue costs nothing")
 	exchange()
 	assert.Greater(t, p.Counts().WakeUps, idle.WakeUps)
+}
+
+func eventChannels(t *testing.T) (n int) {
+	t.Helper()
+	links, err := filepath.Glob("/proc/self/fd/*")
+	require.NoError(t, err)
+	for _, link := range links {
+		if target, _ := os.Readlink(link); target == "/dev/infiniband/rdma_cm" {
+			n++
+		}
+	}
+	return n / 2 // each has a duplicate in Go's poller
+}
+
+func TestRDMAAStuckGroupSharesTheEventLoopAndHoldsUpNoStream(t *testing.T) {
+	p, addr := newProvider(t)
+	startEcho(t, listen(t, p, at(addr), false, rc.Options{}))
+	g, err := verbs.NewGroup(verbs.GroupConfig{Placement: verbs.SharedQueues(1)})
+	require.NoError(t, err)
+	defer g.Close()
+	l, err := g.Listen(netip.AddrPortFrom(addr, 0))
+	require.NoError(t, err)
+	list, err := verbs.NewSendList(1)
+	require.NoError(t, err)
+	defer list.Close()
+	list.Set(0, verbs.SendRequest{Op: verbs.OpWrite, Flags: verbs.SendSignaled})
+
+	accepted, stuck, release := make(chan *verbs.Endpoint, 1), make(chan struct{}), make(chan struct{})
+	defer close(release)
+	go func() {
+		e, _ := l.Accept(t.Context(), verbs.EndpointConfig{})
+		accepted <- e
+	}()
+	client, err := g.Dial(t.Context(), l.Addr(), verbs.EndpointConfig{Handler: func(*verbs.Endpoint, verbs.Completion) {
+		close(stuck)
+		<-release
+	}})
+	require.NoError(t, err)
+	server := <-accepted
+	require.NotNil(t, server)
+	_, err = client.PostSends(list, 1)
+	require.NoError(t, err)
+	<-stuck
+	assert.Equal(t, 1, eventChannels(t))
+
+	// The event loop ends an endpoint whose handler does not return.
+	require.NoError(t, server.Close())
+	require.Eventually(t, func() bool { return client.Err() != nil }, patience, time.Millisecond)
+	require.NoError(t, try(p, at(addr), rc.Options{}))
+	select {
+	case <-client.Done():
+		assert.Fail(t, "the endpoint is done while its handler runs")
+	default:
+	}
 }
