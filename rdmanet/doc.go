@@ -5,10 +5,10 @@
 //	c, err := rdmanet.Dial("tcp", "10.0.0.7:8080") // was net.Dial
 //
 // Either side can change first. With a peer that uses package net, or where
-// there is no faster path, a connection is an ordinary *net.TCPConn on which no
-// byte has been added. [Inspect] tells which transport a connection got, and why
-// it got no better. If the RDMA path fails, its connections go on over TCP
-// without losing a byte.
+// there is no faster path, a connection is plain TCP on which no byte is added.
+// [Inspect] tells which transport a connection got, and why it got no better. If
+// the RDMA path fails, its connections go on over TCP without losing a byte, and
+// return once it works again.
 //
 // The networks "tcp", "tcp4" and "tcp6" are accelerated. Any other goes to package
 // net untouched. [Config] lists the settings and their RDMANET_* variables.

@@ -68,7 +68,7 @@ var remedies = map[Code]string{
 	Busy:         "dial less at once, accept sooner, or raise the limit that is named (for open files, `ulimit -n`)",
 	SocketOption: "leave the option out to get a faster transport",
 	SetupFailed:  "if it persists between hosts, test the path with `rping` and compare the MTU of both hosts and the switches",
-	PathFailed:   "check the fabric; new connections use it again once it works",
+	PathFailed:   "check the fabric; connections return to it once it works",
 	Drained:      "call rdmanet.Resume",
 	Unmanaged:    "make the connection with rdmanet.Dial or rdmanet.Listen",
 }
