@@ -30,12 +30,12 @@ test-rdma:
 
 # What a compiler or a dependency is most likely to break, without the race detector.
 QUICK := ./ringbuf ./verbs/... ./internal/wire ./internal/link/... ./conn/... ./rdmanet \
-	./rdmanet/object ./grpcdial ./rdmahttp ./rdmaprom ./cmd/...
+	./grpcdial ./rdmahttp ./rdmaprom ./cmd/...
 
 test-quick:
 	go build ./...
-	go test -vet=off -short $(QUICK)
-	go test -vet=off -run '^Test(SharedMemory|TCP)$$' ./rdmanet/pgas
+	go test -vet=off $(QUICK)
+	go test -vet=off -run '^Test(SharedMemory|Random.*)$$' ./rdmanet/pgas ./rdmanet/object
 	go test -C integration -vet=off -run '^Test(Contract|Stacks)$$' .
 
 # The go command fetches that release as it fetches a module, or fails.
