@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -84,6 +85,10 @@ func probe(ctx context.Context, address string, required requirement) (probeResu
 		// With TCP, a server that is up but slow is told from one that is down.
 		dialer.Config.Transports = append(slices.Clone(required), rdmanet.TCP)
 	}
+	if s, err := settings.FromEnv(os.Getenv); err == nil {
+		// A dial with a set-up timeout waits for the link itself, not only for the agreement.
+		dialer.Config.SetupTimeout = s.SetupTimeout
+	}
 	result, start := probeResult{Address: address}, time.Now()
 	c, err := dialer.DialContext(ctx, "tcp", address)
 	if err != nil {
@@ -91,8 +96,8 @@ func probe(ctx context.Context, address string, required requirement) (probeResu
 		return result, err
 	}
 	defer c.Close()
-	result.SetupSeconds = time.Since(start).Seconds()
 	info := rdmanet.Inspect(c)
+	result.SetupSeconds = time.Since(start).Seconds()
 	result.Transport, result.Device, result.RingBytes = &info.Transport, info.Device, settings.Size(info.RingSize)
 	result.explain(info.Reason)
 	if !required.metBy(info.Transport) {

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"os/exec"
 	"strconv"
 	"strings"
 	"sync"
@@ -20,6 +21,7 @@ import (
 
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
@@ -170,7 +172,12 @@ func TestIdleConnectionsAreCheap(t *testing.T) {
 		after := usageOf(t, p)
 		resident, cpu := (after.residentKiB-before[i].residentKiB)/n, after.cpu-settled[i].measured
 		t.Logf("side %d: %d KiB resident each, %d threads, %v of processor time in %v", i, resident, after.threads, cpu, idle)
-		assert.Equal(t, 2, (after.descriptors-before[i].descriptors+n/2)/n, "descriptors each")
+		t.Logf("side %d: %d descriptors, %d mappings and %d goroutines more for %d connections",
+			i, after.descriptors-before[i].descriptors, after.mappings-before[i].mappings, after.goroutines-before[i].goroutines, n)
+		// Each connection has its socket, and the program's goroutine in a Read. The rest is the peer's.
+		assert.Less(t, after.descriptors-before[i].descriptors, n+10)
+		assert.Less(t, after.mappings-before[i].mappings, 20+n/500)
+		assert.Less(t, after.goroutines-before[i].goroutines, n+10)
 		assert.Less(t, after.threads-before[i].threads, 50)
 		assert.Less(t, cpu, idle/100)
 		if !underRace() {
@@ -203,10 +210,42 @@ func TestRDMAIdleConnectionsAreCheap(t *testing.T) {
 			i, n, (after.residentKiB-before[i].residentKiB)/n, after.descriptors-before[i].descriptors,
 			after.goroutines-before[i].goroutines, after.threads-before[i].threads, cpu, idle)
 		assert.Equal(t, fmt.Sprint(0, n+1, 0), ask(t, p, "open"))
-		assert.Equal(t, 1, (after.descriptors-before[i].descriptors+n/2)/n, "descriptors each")
+		assert.Less(t, after.descriptors-before[i].descriptors, n+5)
+		assert.Less(t, after.goroutines-before[i].goroutines, n+5, "the program has one for each")
 		assert.Less(t, after.threads-before[i].threads, n/3)
 		assert.Less(t, cpu, idle/20)
 	}
+}
+
+// The kernel numbers a device's queue pairs and regions in turn, so the same lists show
+// that none was made.
+func TestRDMAASecondDialMakesNoQueuePairOrRegion(t *testing.T) {
+	leak.Check(t)
+	_, peer := lab.Guests(t)
+	server, address := startEcho(t, peer, lab.Options{Env: patient})
+	n := testnet.RDMA(t)
+	pinned := func() string { return fmt.Sprint(rdmanet.Stats().PinnedBytes, " ", ask(t, server, "pinned")) }
+	resources := func() string {
+		list, err := exec.Command("sh", "-ec", "rdma resource show qp | cut -d' ' -f1-4; rdma resource show mr").Output()
+		require.NoError(t, err)
+		return string(list)
+	}
+	first := dialEcho(t, n, address)
+	made, held := resources(), pinned()
+	require.Contains(t, made, "mrn")
+	for range 5 {
+		require.NoError(t, first.Close())
+		await(t, server, "open", "0 0 0")
+		before := rdmanet.Stats().Transports[rdmanet.RDMA].BytesWritten
+		first = dialEcho(t, n, address)
+		assert.EqualValues(t, 3000, rdmanet.Stats().Transports[rdmanet.RDMA].BytesWritten-before)
+		assert.Equal(t, made, resources())
+		assert.Equal(t, held, pinned())
+	}
+
+	require.NoError(t, first.Close())
+	eventually(func() bool { return pinned() == "0 0" })
+	assert.Equal(t, "0 0", pinned(), "an idle peer is let go of")
 }
 
 func TestAThousandDialsAtOnce(t *testing.T) { rush(t, lab.Loopback(), lab.Loopback(), "shm") }
@@ -255,17 +294,19 @@ func cycles(t *testing.T, here, peer lab.Host, transport string, n int) {
 		assert.Equal(t, want.held(), usageOf(t, p).held(), "descriptors, mappings and goroutines")
 	}
 	eventually(func() bool { return socketsTo(t, address) == 1 })
-	assert.Equal(t, 1, socketsTo(t, address), "ports in use")
+	assert.Equal(t, 1, socketsTo(t, address), "sockets")
 }
 
-// socketsTo counts this host's sockets, in any state, whose peer has the address's port.
+// socketsTo counts this host's sockets whose peer has the address's port, but for those
+// in TIME_WAIT, which TCP leaves too.
 func socketsTo(t *testing.T, address string) (n int) {
 	tcp, err := net.ResolveTCPAddr("tcp", address)
 	require.NoError(t, err)
 	table, err := os.ReadFile("/proc/net/tcp")
 	require.NoError(t, err)
 	for line := range strings.Lines(string(table)) {
-		if strings.HasSuffix(strings.Fields(line)[2], fmt.Sprintf(":%04X", sock.AddrPort(tcp).Port())) {
+		const timeWait = "06"
+		if f := strings.Fields(line); strings.HasSuffix(f[2], fmt.Sprintf(":%04X", sock.AddrPort(tcp).Port())) && f[3] != timeWait {
 			n++
 		}
 	}
@@ -287,7 +328,7 @@ func TestRDMAMemlockIsABudget(t *testing.T) {
 			assert.GreaterOrEqual(t, fast, atLeast)
 			assert.Equal(t, atLeast == 0, fast == 0)
 			assert.Equal(t, 200-fast, count(t, client, "memlock"))
-			assert.Equal(t, fmt.Sprint(0, fast, 0), ask(t, server, "open"))
+			assert.Equal(t, fmt.Sprint(0, fast, 200-fast), ask(t, server, "open"))
 		})
 	}
 }

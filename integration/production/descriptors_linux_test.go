@@ -31,22 +31,30 @@ func inherited(string) string {
 	return fmt.Sprintf("%q", regexp.MustCompile(`\d+ -> .*(socket:|memfd:|anon_inode:|infiniband).*`).FindAll(list, -1))
 }
 
-func TestHalfOfTheDescriptorsAreLeftToTCP(t *testing.T) {
-	// At two descriptors each, these connections would not fit.
-	const limit, n = 128, 70
-	for i, side := range []string{"client", "server"} {
-		t.Run(side, func(t *testing.T) {
-			server, address := startEcho(t, lab.Loopback(), lab.Options{Env: patient})
-			client := startCrowd(t, lab.Loopback(), address, lab.Options{Env: append([]string{"RDMANET_TRANSPORTS=tcp,shm"}, patient...)})
-			require.Equal(t, "ok", ask(t, []*lab.Process{client, server}[i], fmt.Sprint("files ", limit)))
-			require.Equal(t, "ok", ask(t, client, fmt.Sprint("dial ", n)))
-			require.Equal(t, "ok", ask(t, client, "echo 5000"))
+// clientsTaken returns how many clients a server with few descriptors serves at once, and
+// how many of them are on shared memory.
+func clientsTaken(t *testing.T, transports string, limit int) (all, fast int) {
+	o := lab.Options{Env: append([]string{"RDMANET_TRANSPORTS=" + transports}, patient...)}
+	server, address := startEcho(t, lab.Loopback(), o)
+	require.Equal(t, "ok", ask(t, server, fmt.Sprint("files ", limit)))
+	client := startCrowd(t, lab.Loopback(), address, o)
+	client.Send(t, fmt.Sprint("dial ", limit))
+	await(t, server, "full", "true")
+	all = number(t, server, "served")
+	_, err := fmt.Sscan(ask(t, server, "open"), &fast)
+	require.NoError(t, err)
+	client.Kill()
+	server.Kill()
+	return all, fast
+}
 
-			fast := count(t, client, "shm")
-			assert.InDelta(t, limit/4, fast, 8)
-			assert.Equal(t, n-fast, count(t, client, "busy"), ask(t, client, "kinds"))
-		})
-	}
+func TestAServerWithFewDescriptorsTakesAsManyClientsAsOnTCP(t *testing.T) {
+	const limit = 256
+	onTCP, _ := clientsTaken(t, "tcp", limit)
+	all, fast := clientsTaken(t, "tcp,shm", limit)
+	t.Logf("with %d descriptors: %d clients on TCP, and %d, of which %d are on shared memory", limit, onTCP, all, fast)
+	assert.GreaterOrEqual(t, 100*all, 95*onTCP)
+	assert.GreaterOrEqual(t, 100*fast, 95*all)
 }
 
 func TestChildInheritsNoDescriptor(t *testing.T) {

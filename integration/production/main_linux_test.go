@@ -9,6 +9,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -54,7 +55,9 @@ func (c commands) serve() error {
 		}
 		return fmt.Sprint(n)
 	}
-	c["stall"] = func(string) string { return rdmanet.Stats().LongestStall.String() }
+	c["pinned"] = func(string) string { return fmt.Sprint(rdmanet.Stats().PinnedBytes) }
+	c["served"] = func(string) string { return fmt.Sprint(served.Load()) }
+	c["full"] = func(string) string { return fmt.Sprint(full.Load()) }
 	c["doors"] = func(string) string { return fmt.Sprint(len(rdmanet.Stats().ShutDoors)) }
 	c["drain"] = func(string) string {
 		return strconv.Itoa(rdmanet.Drain(rdmanet.RDMA) + rdmanet.Drain(rdmanet.SharedMemory))
@@ -107,16 +110,24 @@ func listenAndServe(host string, handle func(net.Conn)) (net.Listener, error) {
 	return l, nil
 }
 
+// What serve has met so far.
+var (
+	served atomic.Int64
+	full   atomic.Bool // it has run out of descriptors
+)
+
 func serve(l net.Listener, handle func(net.Conn)) {
 	for {
 		switch c, err := l.Accept(); {
 		case errors.Is(err, net.ErrClosed):
 			return
 		case errors.Is(err, syscall.EMFILE):
+			full.Store(true)
 			time.Sleep(10 * time.Millisecond)
 		case err != nil:
 			panic(err)
 		default:
+			served.Add(1)
 			go func() {
 				defer c.Close()
 				handle(c)

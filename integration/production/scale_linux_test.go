@@ -14,7 +14,10 @@ import (
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 )
 
-var scale = flag.Int("scale", 0, "number of connections whose cost to compare with that of 1,000")
+var (
+	scale     = flag.Int("scale", 0, "number of connections whose cost to compare with that of 1,000")
+	crowdSize = flag.Int("crowd", 0, "number of connections from one process that must all be accelerated")
+)
 
 // The costs of one connection. Times are processor time, of both processes together.
 var costNames = [...]string{"dial (µs)", "64 B echo (µs)", "client, resident (KiB)", "server, resident (KiB)"}
@@ -22,16 +25,15 @@ var costNames = [...]string{"dial (µs)", "64 B echo (µs)", "client, resident (
 type costs [len(costNames)]float64
 
 // fitting raises RLIMIT_NOFILE for n connections, or returns how many fit as it is.
-// A connection has two descriptors, and all of them get half of the limit.
 func fitting(t *testing.T, n int) int {
-	const each, spare = 4, 100
+	const spare = 100
 	var limit syscall.Rlimit
 	require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
-	need := uint64(each*n + spare)
+	need := uint64(n + spare)
 	if limit.Max >= need || syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: need, Max: need}) == nil {
 		return n
 	}
-	fits := int(limit.Max-spare) / each
+	fits := int(limit.Max - spare)
 	t.Logf("RLIMIT_NOFILE cannot be raised from %d to %d: using %d connections, not %d", limit.Max, need, fits, n)
 	return fits
 }
@@ -58,6 +60,24 @@ func costsAt(t *testing.T, n int) costs {
 	idle := look()
 	resident := func(side int) float64 { return float64(idle[side].residentKiB-empty[side].residentKiB) / float64(n) }
 	return costs{dial, echo, resident(0), resident(1)}
+}
+
+func TestACrowdFromOneProcessIsAllAccelerated(t *testing.T) {
+	if *crowdSize == 0 {
+		t.Skip("takes long: make soak runs it")
+	}
+	n := *crowdSize
+	require.Equal(t, n, fitting(t, n))
+	server, address := startEcho(t, lab.Loopback(), lab.Options{Env: patient})
+	client := startCrowd(t, lab.Loopback(), address, lab.Options{Env: patient})
+	require.Equal(t, "ok", ask(t, client, fmt.Sprint("dial ", n)))
+	require.Equal(t, "ok", ask(t, client, "echo 1000"))
+	for _, p := range []*lab.Process{client, server} {
+		assert.Equal(t, fmt.Sprint(n, 0, 0), ask(t, p, "open"), ask(t, client, "kinds"))
+		assert.Equal(t, "0", ask(t, p, "besides shm"), "bytes that went by TCP")
+		u := usageOf(t, p)
+		t.Logf("%d connections: %d descriptors, %d mappings, %d goroutines, %d MiB resident", n, u.descriptors, u.mappings, u.goroutines, u.residentKiB>>10)
+	}
 }
 
 func TestCostPerConnectionIsFlat(t *testing.T) {

@@ -20,8 +20,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/process"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
@@ -151,6 +151,7 @@ func peerRole([]string) error {
 		if err != nil {
 			return outcome{}, err
 		}
+		rdmanet.Inspect(c) // which waits for the link, where a first Write would soon go by TCP
 		err = o.exchange(c)
 		info := rdmanet.Inspect(c)
 		return outcome{info.Transport.String(), info.Code, fmt.Sprint(info.Reason)}, errors.Join(err, c.Close(), awaitNoQueuePair())
@@ -158,7 +159,10 @@ func peerRole([]string) error {
 }
 
 // awaitNoQueuePair keeps a connection's last packets out of the next one's capture.
+// A process that is drained keeps no idle session.
 func awaitNoQueuePair() error {
+	rdmanet.Drain(rdmanet.RDMA)
+	defer rdmanet.Resume(rdmanet.RDMA)
 	for deadline := time.Now().Add(testnet.Patience); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
 		if pinned, _ := process.Budget.Usage(); pinned == 0 {
 			return nil

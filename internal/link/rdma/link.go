@@ -32,13 +32,14 @@ type driver struct {
 	onFailure func(error, time.Duration) // once set-up is done
 
 	// Fixed during set-up.
-	qp            rc.QueuePair
-	limits        rc.Limits
-	memory        []byte
-	out, in       []byte
-	control       *control
-	outKey, inKey rc.LocalKey
-	peer          grant
+	carriesSession bool
+	qp             rc.QueuePair
+	limits         rc.Limits
+	memory         []byte
+	out, in        []byte
+	control        *control
+	outKey, inKey  rc.LocalKey
+	peer           grant
 
 	// positions are the flow's, copied here so that looking takes no lock.
 	positions [link.Counters]atomic.Uint64

@@ -54,6 +54,7 @@ func (t *Transport) newSession(settings *settings.Settings, r role) (s *session,
 	if s.driver, err = t.newDriver(link.Spec{Size: sessionRing, Failed: failed}, settings.StallTimeout); err != nil {
 		return nil, err
 	}
+	s.driver.carriesSession = true
 	// The session does not count as waiting, which would keep interrupts on while
 	// streams poll. Its messages may then take a millisecond.
 	s.driver.sleepers[link.Arrived].Store(&s.wake)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"os"
 	"sync/atomic"
@@ -161,7 +162,8 @@ func (d *driver) prepare() (err error) {
 }
 
 // exchange swaps grants, and sends one full packet each way: a grant is small, so it
-// gets through a path whose MTU is too small for data.
+// gets through a path whose MTU is too small for data. A session's packet is empty, so
+// that on such a path the two ends can still tell each other what is wrong with it.
 //
 // The client's packet goes last, and the server waits for nothing else. So when the
 // client has a link the server has one too, whatever becomes of the path.
@@ -179,16 +181,21 @@ func (d *driver) exchange(ctx context.Context, r role) error {
 		Op: rc.OpWriteImmediate, Data: d.memory[:min(d.limits.MTU, maxMTU)], Key: d.outKey,
 		Remote: d.peer.Addr, RemoteKey: d.peer.Key,
 	}
-	if r == server {
-		d.postSignalled(probe)
+	if d.carriesSession {
+		probe.Data = nil
 	}
-	err := d.await(ctx, func() bool { return d.setup.probed })
+	var err error
+	if r == server {
+		err = d.sendProbe(ctx, probe, func() bool { return d.setup.sending == 0 || d.setup.probed })
+	}
+	if err == nil {
+		err = d.await(ctx, func() bool { return d.setup.probed })
+	}
 	if err == nil && r == client {
-		d.postSignalled(probe)
-		err = d.await(ctx, func() bool { return d.setup.sending == 0 })
+		err = d.sendProbe(ctx, probe, func() bool { return d.setup.sending == 0 })
 	}
 	if err != nil {
-		return reason.Wrap(reason.SetupFailed, fmt.Sprintf("sending %d bytes each way", d.limits.MTU), err)
+		return reason.Wrap(reason.SetupFailed, fmt.Sprintf("sending %d bytes each way", len(probe.Data)), err)
 	}
 	_, remote := d.qp.Addrs()
 	d.mu.Lock()
@@ -200,6 +207,22 @@ func (d *driver) exchange(ctx context.Context, r role) error {
 	d.setup.done = true
 	d.pump()
 	return nil
+}
+
+var errProbeLost = errors.New("the peer's device did not acknowledge them")
+
+// sendProbe gives the peer's device as long to acknowledge as the watchdog would. It
+// counts looks for the same reason.
+func (d *driver) sendProbe(ctx context.Context, probe rc.Send, arrived func() bool) error {
+	d.postSignalled(probe)
+	for range stallTicks {
+		look, cancel := context.WithTimeout(ctx, d.dog.tick())
+		err := d.await(look, arrived)
+		if cancel(); !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+			return err
+		}
+	}
+	return errProbeLost
 }
 
 func (d *driver) attach() error {

@@ -54,8 +54,13 @@ const (
 // RingSize returns the size of ring that a new link can afford.
 func (t *Transport) RingSize() ringbuf.Size {
 	used, limit := t.Budget.Usage()
+	return DefaultRing(limit - used)
+}
+
+// DefaultRing returns the size of ring that a link gets when so much of the budget is left.
+func DefaultRing(left settings.Size) ringbuf.Size {
 	size := maxRing
-	for size > minRing && 2*settings.Size(size) > (limit-used)/budgetShare {
+	for size > minRing && 2*settings.Size(size) > left/budgetShare {
 		size /= 2
 	}
 	return size
@@ -69,6 +74,9 @@ func (t *Transport) Locate(raw syscall.RawConn, target sock.Target, s *settings.
 		return link.Address{}, err
 	}
 	if err := t.Provider.Usable(s.Devices); err != nil {
+		return link.Address{}, err
+	}
+	if err := sock.CheckDialer(raw); err != nil { // a cgroup's program can set options too
 		return link.Address{}, err
 	}
 	target, why := route.CheckDial(raw, target, s)

@@ -32,7 +32,7 @@ func (f *facts) checkMemlock(r *Report) {
 		finding.Detail += ", which is too little"
 	case budget < amplePinned:
 		finding.Status, finding.Code, finding.Fix = Warn, reason.Memlock, fix
-		finding.Detail += fmt.Sprintf(": room for %d connections; the rest get TCP", room)
+		finding.Detail += fmt.Sprintf(": room for %d connections to one peer; the rest get TCP", room)
 	}
 	r.add(finding)
 }

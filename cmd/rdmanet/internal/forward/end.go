@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/ringio"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/rdmanet"
 )
@@ -17,7 +18,8 @@ import (
 // process shows as a reset.
 type end struct {
 	conn     rdmanet.Conn
-	complete bool // closeWrite has succeeded
+	socket   *net.TCPConn // under conn, only to be asked about its state
+	complete bool         // closeWrite has succeeded
 
 	writing sync.Mutex
 	taken   error // the reset that a write was told of
@@ -25,6 +27,11 @@ type end struct {
 
 func newEnd(c net.Conn) *end {
 	e := &end{conn: c.(rdmanet.Conn)} // as is every connection on "tcp"
+	if ours, ok := c.(ringio.Conn); ok {
+		e.socket = ours.Poller().State().Lifeline
+	} else {
+		e.socket = c.(*net.TCPConn)
+	}
 	_ = e.conn.SetLinger(0)
 	return e
 }
@@ -33,8 +40,8 @@ func newEnd(c net.Conn) *end {
 // only one call of a reset: if that was a write, reads see io.EOF.
 func (e *end) read(p []byte) (int, error) {
 	n, err := e.conn.Read(p)
-	if tcp, ok := e.conn.(*net.TCPConn); ok && err == io.EOF {
-		if sock.HealthOf(tcp).Closed {
+	if err == io.EOF {
+		if sock.HealthOf(e.socket).Closed {
 			e.writing.Lock() // no write blocks on a closed socket
 		} else if !e.writing.TryLock() {
 			return n, err
@@ -64,17 +71,11 @@ func (e *end) closeWrite() error {
 	return err
 }
 
-// deviceTime is what an RDMA device, which cannot be asked, gets to send its queue.
-const deviceTime = 100 * time.Millisecond
-
-// flush waits for what was written to arrive, since a reset would destroy it.
+// flush waits for what was written to the socket to arrive, since a reset would destroy
+// it. What went by a link has arrived when Write returns.
 func (e *end) flush(limit time.Time) {
-	if tcp, ok := e.conn.(*net.TCPConn); ok {
-		for pause := time.Millisecond; sock.HealthOf(tcp).Unacked > 0 && time.Now().Before(limit); pause *= 2 {
-			time.Sleep(min(pause, time.Until(limit)))
-		}
-	} else if !e.complete && rdmanet.Inspect(e.conn).Transport != rdmanet.SharedMemory {
-		time.Sleep(deviceTime)
+	for pause := time.Millisecond; sock.HealthOf(e.socket).Unacked > 0 && time.Now().Before(limit); pause *= 2 {
+		time.Sleep(min(pause, time.Until(limit)))
 	}
 }
 

@@ -119,8 +119,11 @@ func (f *Forwarder) accept(ctx context.Context) {
 }
 
 func (f *Forwarder) serve(ctx context.Context, client *end) error {
+	// The log waits until a connection's path is known, and the relay does not.
+	var logging tasks.Group
+	defer logging.Wait()
 	if f.config.Listen.Accelerated {
-		f.journal.connected(client.conn)
+		logging.Go(func() { f.journal.connected(client.conn) })
 	}
 	dial, cancel := context.WithTimeout(ctx, f.config.DialTimeout)
 	c, err := f.config.Target.dial(dial)
@@ -131,7 +134,7 @@ func (f *Forwarder) serve(ctx context.Context, client *end) error {
 	}
 	target := newEnd(c)
 	if f.config.Target.Accelerated {
-		f.journal.connected(c)
+		logging.Go(func() { f.journal.connected(c) })
 	}
 	return relay(ctx, client, target)
 }

@@ -14,9 +14,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
-	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
@@ -169,14 +169,21 @@ func TestAWriterLearnsThatItsReaderIsGone(t *testing.T) {
 }
 
 func TestAResetThatAWriteTookIsStillNoEnd(t *testing.T) {
-	leak.Check(t)
-	near, far := testnet.Plain().Pair(t)
-	e := newEnd(near)
-	reset(t, far)
-	require.Eventually(t, func() bool { return sock.HealthOf(near.(*net.TCPConn)).Closed }, testnet.Patience, time.Millisecond)
-	require.ErrorIs(t, e.write([]byte("late")), syscall.ECONNRESET)
-	_, err := e.read(make([]byte, 1))
-	require.ErrorIs(t, err, syscall.ECONNRESET)
+	// The listener is a plain one, so rdmanet's connection has no records.
+	for _, n := range []testnet.Network{testnet.Plain(), testnet.SharedMemory(t)} {
+		t.Run(n.Name, func(t *testing.T) {
+			leak.Check(t)
+			plain := testnet.Plain()
+			plain.Dial = n.Dial
+			near, far := plain.Pair(t)
+			e := newEnd(near)
+			reset(t, far)
+			require.Eventually(t, func() bool { return sock.HealthOf(e.socket).Closed }, testnet.Patience, time.Millisecond)
+			require.ErrorIs(t, e.write([]byte("late")), syscall.ECONNRESET)
+			_, err := e.read(make([]byte, 1))
+			require.ErrorIs(t, err, syscall.ECONNRESET)
+		})
+	}
 }
 
 func TestARefusingTargetResetsOnlyItsClient(t *testing.T) {

@@ -15,7 +15,7 @@ import (
 type Side struct {
 	Address string
 	// Accelerated selects package rdmanet. Otherwise it is package net, which
-	// neither opens a door nor knocks at one.
+	// neither opens a door nor calls one.
 	Accelerated bool
 }
 
