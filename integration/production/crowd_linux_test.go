@@ -210,8 +210,9 @@ func TestRDMAIdleConnectionsAreCheap(t *testing.T) {
 			i, n, (after.residentKiB-before[i].residentKiB)/n, after.descriptors-before[i].descriptors,
 			after.goroutines-before[i].goroutines, after.threads-before[i].threads, cpu, idle)
 		assert.Equal(t, fmt.Sprint(0, n+1, 0), ask(t, p, "open"))
-		assert.Less(t, after.descriptors-before[i].descriptors, n+5)
-		assert.Less(t, after.goroutines-before[i].goroutines, n+5, "the program has one for each")
+		// Beside the sockets and the program's goroutines, there is what shared completion queues take.
+		assert.Less(t, after.descriptors-before[i].descriptors, n+n/4)
+		assert.Less(t, after.goroutines-before[i].goroutines, n+n/4)
 		assert.Less(t, after.threads-before[i].threads, n/3)
 		assert.Less(t, cpu, idle/20)
 	}

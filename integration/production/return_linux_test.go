@@ -17,7 +17,7 @@ import (
 )
 
 // soaking is a variable and no flag, since those reach the guests.
-var soaking = os.Getenv("RDMANET_SOAK") != ""
+var soaking = os.Getenv("RDMANET_TEST_SOAK") != ""
 
 const (
 	returnLimit = 15 * time.Second // from the repair

@@ -1,14 +1,12 @@
 package sim
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
 	"github.com/go-rdma/rdma/internal/link/rc"
 )
-
-// Laziness is how long completions wait when nobody is Polling or Waiting.
-const Laziness = time.Millisecond
 
 type completion struct {
 	rc.Completion
@@ -39,7 +37,7 @@ func (q *queuePair) arm() {
 		})
 	case q.lazy == nil:
 		var timer *time.Timer
-		timer = time.AfterFunc(Laziness, func() {
+		timer = time.AfterFunc(cmp.Or(n.config.Laziness, time.Millisecond), func() {
 			n.mu.Lock()
 			defer n.mu.Unlock()
 			if q.lazy != timer {

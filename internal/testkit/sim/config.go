@@ -1,6 +1,9 @@
 package sim
 
-import "math/rand/v2"
+import (
+	"math/rand/v2"
+	"time"
+)
 
 // Config is the character of a network's devices.
 type Config struct {
@@ -8,7 +11,7 @@ type Config struct {
 	Inline int // the largest inline payload
 	MTU    int // the payload of a full packet; above zero
 	// Slowness bounds each delay to 2^Slowness turns of Go's scheduler. Turns
-	// are much shorter than the shortest sleep, and pass no time under synctest.
+	// are much shorter than the shortest sleep.
 	Slowness int
 	// Pauses stops the whole fabric for a millisecond now and then, which lets
 	// TCP overtake it.
@@ -16,6 +19,9 @@ type Config struct {
 	// GivesUp fails a queue pair after eight acknowledgement timeouts, as cards
 	// do. Otherwise it retries for ever, as Soft-RoCE does.
 	GivesUp bool
+	// Laziness is how long completions wait when nobody is Polling or Waiting. Zero
+	// means a millisecond. With an hour, whatever depends on such completions hangs.
+	Laziness time.Duration
 	// NoAtomics makes devices like those cards that lack atomic operations.
 	NoAtomics bool
 }

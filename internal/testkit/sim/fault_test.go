@@ -24,17 +24,17 @@ func TestEachFaultHasItsSymptoms(t *testing.T) {
 		sim.Disconnect:      {fails: true, peerFails: true},
 	} {
 		t.Run(fault.String(), func(t *testing.T) {
+			t.Parallel()
 			onRig(t, 1, func(t *testing.T, r *rig) {
 				a, b := r.ready()
 				r.client.Break(fault)
 				require.NoError(t, a.post(notify(1)))
 				require.NoError(t, b.post(notify(2)))
-				settle()
+				a.net.Settle()
 				assert.Equal(t, want, symptoms{len(a.completed()) > 0, len(b.completed()) > 0, a.failure() != nil, b.failure() != nil})
 
-				time.Sleep(8 * options.AckTimeout)
 				for _, e := range []*end{a, b} {
-					assert.Error(t, e.failure(), "it gives up")
+					assert.Eventually(t, func() bool { return e.failure() != nil }, time.Minute, 10*time.Millisecond, "it gives up")
 					for _, c := range e.completed() {
 						assert.NotEqual(t, rc.Sent, c.Event)
 					}
@@ -51,7 +51,7 @@ func TestBreakAfterCountsWorkRequests(t *testing.T) {
 		r.client.BreakAfter(2, sim.CompletionError)
 		r.client.BreakAfter(100, sim.Removal)
 		require.NoError(t, a.post(notify(2), notify(3), notify(4)))
-		settle()
+		a.net.Settle()
 		assert.Len(t, b.completed(), 3)
 		assert.ErrorIs(t, a.failure(), sim.ErrInjected)
 		assert.Equal(t, 1, r.client.Disarm())
@@ -71,14 +71,14 @@ func TestFailCallFailsOneCallOnOneDevice(t *testing.T) {
 
 func TestRemovedDeviceLosesEverythingAndCanReturn(t *testing.T) {
 	onRig(t, 1, func(t *testing.T, r *rig) {
-		_, b := r.connect()
+		a, b := r.connect()
 		l := r.listen(serverAddr, false)
 		r.server.Break(sim.Removal)
 		_, err := l.Accept()
 		requireCode(t, reason.NoDevice, err)
 		_, err = r.server.Listen(serverAddr, false, options)
 		requireCode(t, reason.NoDevice, err)
-		settle()
+		a.net.Settle()
 		requireCode(t, reason.NoDevice, b.failure())
 
 		r.server.Restore()
@@ -93,7 +93,7 @@ func TestSmallPathMTULosesFullPackets(t *testing.T) {
 		a, b := r.ready()
 		r.net.SetPathMTU(mtu / 2)
 		require.NoError(t, a.post(a.write(mtu/2), notify(1), a.write(mtu/2+1), notify(2)))
-		settle()
+		a.net.Settle()
 		assert.Equal(t, []rc.Completion{{Event: rc.Immediate, Immediate: 1}}, b.completed())
 		assert.NoError(t, a.failure())
 	})
@@ -104,7 +104,7 @@ func TestForgedImmediatesAreNoViolation(t *testing.T) {
 		a, b := r.ready()
 		r.client.Forge(0xdeadbeef)
 		require.NoError(t, a.post(notify(1), notify(2), notify(3), notify(4)))
-		settle()
+		a.net.Settle()
 		assert.Equal(t, rc.Completion{Event: rc.Immediate, Immediate: 0xdeadbeef}, b.completed()[0])
 		assert.Error(t, a.failure(), "the last request found no receive")
 	})
@@ -113,9 +113,9 @@ func TestForgedImmediatesAreNoViolation(t *testing.T) {
 func TestMutedHostNeverAnswers(t *testing.T) {
 	onRig(t, 1, func(t *testing.T, r *rig) {
 		r.net.Mute(serverAddr.Addr(), true)
-		requireCode(t, reason.NoAnswer, r.knock(serverAddr))
+		r.requireAnswer(reason.NoAnswer, serverAddr)
 		r.net.Mute(serverAddr.Addr(), false)
-		requireCode(t, reason.PlainPeer, r.knock(serverAddr))
+		r.requireAnswer(reason.PlainPeer, serverAddr)
 	})
 }
 
@@ -137,11 +137,11 @@ func TestListenersCoverAddressesAsSocketsDo(t *testing.T) {
 			r.listen(netip.MustParseAddrPort(c.bound), c.v6Only)
 			asked := netip.MustParseAddrPort(c.asked)
 			if !c.covered {
-				requireCode(t, reason.PlainPeer, r.knock(asked))
+				r.requireAnswer(reason.PlainPeer, asked)
 				r.listen(asked, false)
 				return
 			}
-			requireCode(t, reason.NoAnswer, r.knock(asked)) // nobody accepts
+			r.requireAnswer(reason.NoAnswer, asked) // nobody accepts
 			_, err := r.server.Listen(asked, false, options)
 			assert.ErrorIs(t, err, syscall.EADDRINUSE, "%+v", c)
 		})

@@ -13,7 +13,6 @@
 //
 // A seed decides every choice, but Go's scheduler decides the order in which
 // callers meet them, so a seed repeats a kind of schedule and not an exact one.
-// A network works inside a testing/synctest bubble.
 package sim
 
 import (
@@ -85,11 +84,13 @@ const closePatience = 20 * time.Second
 
 // Close waits until the network's users have let go of everything. It returns
 // the violations that were not taken, with a Leak for what is still held.
-func (n *Network) Close() error {
+func (n *Network) Close() error { return n.closeWithin(closePatience) }
+
+func (n *Network) closeWithin(patience time.Duration) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	expired := false
-	timer := time.AfterFunc(closePatience, func() {
+	timer := time.AfterFunc(patience, func() {
 		n.mu.Lock()
 		defer n.mu.Unlock()
 		expired = true

@@ -2,19 +2,19 @@ package sim_test
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"os"
 	"slices"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rc"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/tasks"
@@ -29,7 +29,7 @@ const (
 
 var (
 	serverAddr = netip.MustParseAddrPort("10.0.0.2:7000")
-	options    = rc.Options{AckTimeout: time.Second}
+	options    = rc.Options{AckTimeout: 250 * time.Millisecond}
 )
 
 // rig is a network of two devices.
@@ -39,22 +39,24 @@ type rig struct {
 	client, server *sim.Device
 }
 
-// onRig runs a test in virtual time. It fails on a violation that the test has
-// not taken.
+// onRig runs a test. It fails on a violation that the test has not taken.
 func onRig(t *testing.T, seed uint64, test func(t *testing.T, r *rig)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
-		n := sim.Start(t, sim.Config{Seed: seed, Inline: inline, MTU: mtu, Slowness: 5, GivesUp: true})
+	onLazyRig(t, seed, 0, test)
+}
+
+func onLazyRig(t *testing.T, seed uint64, laziness time.Duration, test func(t *testing.T, r *rig)) {
+	t.Helper()
+	t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+		n := sim.Start(t, sim.Config{Seed: seed, Inline: inline, MTU: mtu, Slowness: 5, GivesUp: true, Laziness: laziness})
 		test(t, &rig{t, n, n.NewDevice(), n.NewDevice()})
 	})
 }
 
-// settle lets all happen that will, short of a timeout.
-func settle() { time.Sleep(10 * sim.Laziness) }
-
 // end is a queue pair, its handler, and a page each to send from and to be written to.
 type end struct {
 	rc.QueuePair
+	net             *sim.Network
 	peer            *end
 	out, in         []byte
 	outKeys, inKeys rc.Keys
@@ -109,16 +111,16 @@ func scramble(mem []byte, seed uint64) {
 }
 
 func (r *rig) page() []byte {
-	mem, err := fabric.MapPages(os.Getpagesize())
+	mem, err := link.MapPages(os.Getpagesize())
 	require.NoError(r.t, err)
-	r.t.Cleanup(func() { fabric.UnmapPages(mem) })
+	r.t.Cleanup(func() { link.UnmapPages(mem) })
 	return mem
 }
 
 // adopt makes an end of a fresh queue pair, which is destroyed with the test.
 func (r *rig) adopt(qp rc.QueuePair, err error) *end {
 	require.NoError(r.t, err)
-	e := &end{QueuePair: qp, out: r.page(), in: r.page(), destroy: sync.OnceFunc(qp.Destroy)}
+	e := &end{QueuePair: qp, net: r.net, out: r.page(), in: r.page(), destroy: sync.OnceFunc(qp.Destroy)}
 	scramble(e.out, 1)
 	r.t.Cleanup(e.destroy)
 	return e
@@ -146,11 +148,16 @@ func (r *rig) listen(addr netip.AddrPort, v6Only bool) rc.Listener {
 	return l
 }
 
-// knock sends a connection request, and returns how it ends within a second.
-func (r *rig) knock(addr netip.AddrPort) error {
-	ctx, cancel := context.WithTimeout(r.t.Context(), time.Second)
+// requireAnswer sends a connection request, and requires that it fails with the code.
+func (r *rig) requireAnswer(code reason.Code, addr netip.AddrPort) {
+	r.t.Helper()
+	patience := time.Minute
+	if code == reason.NoAnswer {
+		patience = 50 * time.Millisecond
+	}
+	ctx, cancel := context.WithTimeout(r.t.Context(), patience)
 	defer cancel()
-	return r.create(r.resolve(addr)).Establish(ctx)
+	requireCode(r.t, code, r.create(r.resolve(addr)).Establish(ctx, nil))
 }
 
 // connect returns two connected ends without receives.
@@ -159,9 +166,9 @@ func (r *rig) connect() (a, b *end) {
 	defer l.Close()
 	a = r.create(r.resolve(serverAddr))
 	var dialing tasks.Group
-	dialing.Go(func() { assert.NoError(r.t, a.Establish(r.t.Context())) })
+	dialing.Go(func() { assert.NoError(r.t, a.Establish(r.t.Context(), nil)) })
 	b = r.create(r.adopt(l.Accept()))
-	require.NoError(r.t, b.Establish(r.t.Context()))
+	require.NoError(r.t, b.Establish(r.t.Context(), nil))
 	dialing.Wait()
 	a.peer, b.peer = b, a
 	return a, b

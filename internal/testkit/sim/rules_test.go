@@ -5,12 +5,12 @@ import (
 	"os"
 	"runtime"
 	"testing"
-	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rc"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/tasks"
@@ -42,7 +42,7 @@ func TestBadRequestFailsTheQueuePairAndWritesNothing(t *testing.T) {
 				s := a.write(8)
 				c.spoil(&s, a, other)
 				require.NoError(t, a.post(s, a.write(8)))
-				settle()
+				a.net.Settle()
 				r.requireViolation(c.rule)
 				assert.ErrorContains(t, a.failure(), string(c.rule))
 				assert.Equal(t, make([]byte, len(b.in)), b.in)
@@ -79,7 +79,7 @@ func TestBadCallsAreViolations(t *testing.T) {
 		"send before Establish":    {sim.WrongState, func(r *rig, _ *end) { _ = r.create(r.resolve(serverAddr)).post(notify(1)) }},
 		"receive before Create":    {sim.WrongState, func(r *rig, _ *end) { _ = r.resolve(serverAddr).PostReceives(1, nil, 0) }},
 		"Poll before Create":       {sim.WrongState, func(r *rig, _ *end) { r.resolve(serverAddr).Poll() }},
-		"Establish twice":          {sim.WrongState, func(r *rig, a *end) { _ = a.Establish(r.t.Context()) }},
+		"Establish twice":          {sim.WrongState, func(r *rig, a *end) { _ = a.Establish(r.t.Context(), nil) }},
 		"Reject after Establish":   {sim.WrongState, func(_ *rig, a *end) { a.peer.Reject(reason.Busy) }},
 		"Reject by the dialer":     {sim.WrongState, func(r *rig, _ *end) { r.resolve(serverAddr).Reject(reason.Busy) }},
 		"send after Destroy":       {sim.UseAfterDestroy, func(_ *rig, a *end) { a.destroy(); _ = a.post(notify(1)) }},
@@ -102,13 +102,13 @@ func TestSendsHoldTheirSlotsUntilASignalledOneIsPolled(t *testing.T) {
 		a.Polling(true)
 		defer a.Polling(false)
 		require.NoError(t, a.post(a.write(1), notify(1), a.write(1), a.write(1)))
-		settle()
+		a.net.Settle()
 		require.Error(t, a.post(a.write(1)))
 		r.requireViolation(sim.SendQueueOverrun)
 
 		a.Poll()
 		require.NoError(t, a.post(a.write(1), a.write(1)))
-		settle()
+		a.net.Settle()
 		a.Poll()
 		require.Error(t, a.post(a.write(1)))
 		r.requireViolation(sim.SendQueueOverrun)
@@ -116,10 +116,10 @@ func TestSendsHoldTheirSlotsUntilASignalledOneIsPolled(t *testing.T) {
 }
 
 func TestRepostingBeforePollingOverrunsTheCompletionQueue(t *testing.T) {
-	onRig(t, 1, func(t *testing.T, r *rig) {
+	onLazyRig(t, 1, time.Hour, func(t *testing.T, r *rig) {
 		a, b := r.ready()
 		require.NoError(t, a.post(notify(1)))
-		synctest.Wait()
+		a.net.Settle()
 		require.Error(t, b.PostReceives(1, nil, 0))
 		r.requireViolation(sim.CompletionQueueOverrun)
 		b.Poll()
@@ -148,19 +148,19 @@ func TestUnmappingRegisteredMemoryIsCaught(t *testing.T) {
 		t.Skip("pages may come from the Go heap here")
 	}
 	for name, use := range map[string]func(a *end, s rc.Send){
-		"by a send":  func(a *end, s rc.Send) { _ = a.post(s); settle() },
+		"by a send":  func(a *end, s rc.Send) { _ = a.post(s); a.net.Settle() },
 		"by Destroy": func(a *end, _ rc.Send) { a.destroy() },
 	} {
 		t.Run(name, func(t *testing.T) {
 			onRig(t, 1, func(t *testing.T, r *rig) {
 				a, _ := r.connect()
-				mem, err := fabric.MapPages(os.Getpagesize())
+				mem, err := link.MapPages(os.Getpagesize())
 				require.NoError(t, err)
 				keys, err := a.Register(mem, rc.LocalAccess)
 				require.NoError(t, err)
 				s := a.write(8)
 				s.Data, s.Key = mem[:8], keys.Local
-				fabric.UnmapPages(mem)
+				link.UnmapPages(mem)
 				use(a, s)
 				r.requireViolation(sim.Unmapped)
 				a.destroy()
@@ -171,13 +171,11 @@ func TestUnmappingRegisteredMemoryIsCaught(t *testing.T) {
 }
 
 func TestCloseReportsViolationsAndLeaks(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		n := sim.New(sim.Seeded(1))
-		qp, err := n.NewDevice().Resolve(t.Context(), serverAddr.Addr(), serverAddr, options)
-		require.NoError(t, err)
-		qp.Poll()
-		err = n.Close()
-		assert.ErrorContains(t, err, string(sim.WrongState))
-		assert.ErrorContains(t, err, "leak: 1 queue pairs")
-	})
+	n := sim.New(sim.Seeded(1))
+	qp, err := n.NewDevice().Resolve(t.Context(), serverAddr.Addr(), serverAddr, options)
+	require.NoError(t, err)
+	qp.Poll()
+	err = n.CloseWithin(time.Millisecond)
+	assert.ErrorContains(t, err, string(sim.WrongState))
+	assert.ErrorContains(t, err, "leak: 1 queue pairs")
 }

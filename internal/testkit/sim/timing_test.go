@@ -5,7 +5,6 @@ import (
 	"runtime"
 	"slices"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -34,7 +33,7 @@ func TestRequestsArriveWholeAndInOrder(t *testing.T) {
 			scramble(a.out, 2)
 			message := rc.Send{Op: rc.OpSend, Data: a.out[:70], Key: a.outKeys.Local}
 			require.NoError(t, a.post(a.write(len(a.out)), notify(7), message))
-			settle()
+			a.net.Settle()
 			assert.Equal(t, a.out, b.in)
 			assert.Equal(t, a.out[:70], b.out[100:170])
 			assert.Equal(t, []rc.Completion{{Event: rc.Immediate, Immediate: 7}, {Event: rc.Message, Length: 70}}, b.completed())
@@ -54,7 +53,7 @@ func TestOnlyInlineDataIsReadWhenPosted(t *testing.T) {
 		posted := slices.Clone(s.Data)
 		require.NoError(t, a.post(s))
 		scramble(s.Data, 2)
-		settle()
+		a.net.Settle()
 		return !bytes.Equal(posted, b.in[:inline])
 	}
 	sometimes(t, func(t *testing.T, r *rig) bool {
@@ -72,18 +71,18 @@ func TestAnswerCanOvertakeTheSendCompletion(t *testing.T) {
 			b.Poll()
 		}
 		require.NoError(t, b.post(notify(2)))
-		settle()
+		a.net.Settle()
 		return a.completed()[0].Event == rc.Immediate
 	})
 }
 
 func TestDisconnectOvertakesCompletionsAndDestroyHandsThemOver(t *testing.T) {
-	onRig(t, 1, func(t *testing.T, r *rig) {
+	onLazyRig(t, 1, time.Hour, func(t *testing.T, r *rig) {
 		a, b := r.ready()
 		require.NoError(t, a.post(notify(1)))
-		synctest.Wait()
+		a.net.Settle()
 		a.destroy()
-		synctest.Wait()
+		a.net.Settle()
 		require.Error(t, b.failure())
 		require.Empty(t, b.completed())
 		b.destroy()
@@ -99,7 +98,7 @@ func TestDestroyCanCutAWriteShort(t *testing.T) {
 			runtime.Gosched()
 		}
 		a.destroy()
-		settle()
+		a.net.Settle()
 		cut := bytes.Equal(a.out[:mtu], b.in[:mtu]) && !bytes.Equal(a.out, b.in)
 		require.False(t, cut && len(b.completed()) > 0, "an immediate came without its data")
 		return cut
@@ -107,32 +106,35 @@ func TestDestroyCanCutAWriteShort(t *testing.T) {
 }
 
 func TestCompletionsComeNoSoonerThanPromised(t *testing.T) {
-	onRig(t, 1, func(t *testing.T, r *rig) {
+	const laziness = 20 * time.Millisecond
+	onLazyRig(t, 1, laziness, func(t *testing.T, r *rig) {
 		a, b := r.ready()
-		after := func(d time.Duration) int {
-			time.Sleep(d)
-			synctest.Wait()
+		posted := time.Now()
+		require.NoError(t, a.post(notify(1)))
+		require.Eventually(t, func() bool { return len(b.completed()) == 1 }, time.Minute, time.Millisecond)
+		assert.GreaterOrEqual(t, time.Since(posted), laziness)
+	})
+	onLazyRig(t, 1, time.Hour, func(t *testing.T, r *rig) {
+		a, b := r.ready()
+		handled := func() int {
+			r.net.Settle()
 			return len(b.completed())
 		}
 		require.NoError(t, a.post(notify(1)))
-		assert.Equal(t, 0, after(sim.Laziness-1))
-		assert.Equal(t, 1, after(1))
-
-		require.NoError(t, a.post(notify(2)))
-		assert.Equal(t, 1, after(0))
+		assert.Equal(t, 0, handled())
 		b.Waiting(true)
 		defer b.Waiting(false)
-		assert.Equal(t, 2, after(0))
+		assert.Equal(t, 1, handled())
 
 		b.Polling(true)
-		require.NoError(t, a.post(notify(3)))
-		assert.Equal(t, 2, after(time.Hour))
+		require.NoError(t, a.post(notify(2)))
+		assert.Equal(t, 1, handled())
 		b.Poll()
-		assert.Equal(t, 3, after(0))
-		require.NoError(t, a.post(notify(4)))
-		assert.Equal(t, 3, after(0))
+		assert.Equal(t, 2, handled())
+		require.NoError(t, a.post(notify(3)))
+		assert.Equal(t, 2, handled())
 		b.Polling(false)
-		assert.Equal(t, 4, after(0))
+		assert.Equal(t, 3, handled())
 	})
 }
 

@@ -2,31 +2,35 @@ package rdma_test
 
 import (
 	"context"
+	"net"
 	"net/netip"
 	"os"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/link/rdma"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sock"
 )
 
 // asked is a provider that notes its arguments and has no route.
 type asked struct {
-	source  netip.Addr
 	addr    netip.AddrPort
 	options rc.Options
 }
 
-func (a *asked) Resolve(_ context.Context, source netip.Addr, remote netip.AddrPort, o rc.Options) (rc.QueuePair, error) {
-	*a = asked{source, remote, o}
+func (*asked) Resolve(context.Context, netip.Addr, netip.AddrPort, rc.Options) (rc.QueuePair, error) {
 	return nil, reason.New(reason.NoRoute, "none")
 }
+
+func (*asked) Usable([]string) error { return nil }
 
 func (a *asked) Listen(local netip.AddrPort, _ bool, o rc.Options) (rc.Listener, error) {
 	*a = asked{addr: local, options: o}
@@ -42,14 +46,34 @@ func (v variables) settings(t *testing.T) *settings.Settings {
 	return s
 }
 
-func TestKnockChoosesAddresses(t *testing.T) {
+// anyLink returns an interface that is no tunnel.
+func anyLink(t *testing.T) sock.LinkIndex {
+	lo, err := net.InterfaceByName("lo")
+	require.NoError(t, err)
+	return sock.LinkIndex(lo.Index)
+}
+
+// locate asks the transport about a socket that then does not connect.
+func locate(target sock.Target, s *settings.Settings) (door link.Address, err error) {
+	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+		door, err = (&rdma.Transport{Provider: new(asked)}).Locate(raw, target, s)
+		return net.ErrClosed
+	}}
+	_, _ = dialer.Dial("tcp", "127.0.0.1:1")
+	return door, err
+}
+
+func TestLocateChoosesAddresses(t *testing.T) {
+	if sock.Unsupported != nil {
+		t.Skip(sock.Unsupported)
+	}
 	mapping := variables{"RDMANET_ADDRESS_MAP": "10.0.0.0/24=192.168.7.0/24,203.0.113.0/24=198.51.100.0/24"}
 	listing := variables{"RDMANET_DESTINATIONS": "203.0.113.0/24"}
 	for name, c := range map[string]struct {
 		variables            variables
 		from, to             string
 		onLink               bool
-		wantSource, wantAddr string // no address means that the knock is not allowed
+		wantSource, wantAddr string // no address means that the dial is not allowed
 	}{
 		"private":             {nil, "10.0.0.1", "10.0.0.2", false, "10.0.0.1", "10.0.0.2"},
 		"shared space":        {nil, "10.0.0.1", "100.64.0.2", false, "10.0.0.1", "100.64.0.2"},
@@ -63,9 +87,8 @@ func TestKnockChoosesAddresses(t *testing.T) {
 		"only source mapped":  {mapping, "10.0.0.1", "10.9.0.2", false, "", "10.9.0.2"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			var got asked
-			_, err := (&rc.Fabric{Provider: &got}).Knock(t.Context(), fabric.Target{
-				Addr: netip.MustParseAddrPort(c.to + ":80"), Source: netip.MustParseAddr(c.from), OnLink: c.onLink,
+			got, err := locate(sock.Target{
+				Link: anyLink(t), Addr: netip.MustParseAddrPort(c.to + ":80"), Source: netip.MustParseAddr(c.from), OnLink: c.onLink,
 			}, c.variables.settings(t))
 			if c.wantAddr == "" {
 				requireCode(t, reason.NotAllowed, err)
@@ -73,60 +96,55 @@ func TestKnockChoosesAddresses(t *testing.T) {
 				return
 			}
 			source, _ := netip.ParseAddr(c.wantSource)
-			assert.Equal(t, source, got.source)
-			assert.Equal(t, c.wantAddr+":80", got.addr.String())
+			require.NoError(t, err)
+			assert.Equal(t, link.Address{Source: source, Remote: netip.MustParseAddrPort(c.wantAddr + ":80")}, got)
 		})
 	}
 }
 
-func TestOpenPassesSettingsOn(t *testing.T) {
+func TestListenPassesSettingsOn(t *testing.T) {
 	var got asked
-	f := &rc.Fabric{Provider: &got}
+	f := &rdma.Transport{Provider: &got}
 	s := variables{
 		"RDMANET_ADDRESS_MAP": "0.0.0.0/4=192.0.0.0/4", "RDMANET_DEVICES": "mlx5_1",
 		"RDMANET_TYPE_OF_SERVICE": "106", "RDMANET_STALL_TIMEOUT": "8s",
 	}.settings(t)
-	_, _ = f.Open(fabric.Binding{Addr: serverAddr}, s)
+	_, _ = f.Listen(sock.Binding{Addr: serverAddr}, s)
 	assert.Equal(t, "202.0.0.2:7000", got.addr.String())
 	assert.Equal(t, rc.Options{Devices: []string{"mlx5_1"}, TypeOfService: 106, AckTimeout: 4 * time.Second}, got.options)
 
 	s.AckTimeout = time.Millisecond
-	_, _ = f.Open(fabric.Binding{Addr: netip.MustParseAddrPort("0.0.0.0:80")}, s)
+	_, _ = f.Listen(sock.Binding{Addr: netip.MustParseAddrPort("0.0.0.0:80")}, s)
 	assert.Equal(t, "0.0.0.0:80", got.addr.String())
 	assert.Equal(t, time.Millisecond, got.options.AckTimeout)
 }
 
-func TestKnockSaysWhyNobodyOpens(t *testing.T) {
-	onRig(t, steady(1), func(t *testing.T, r *rig) {
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-		defer cancel()
-		_, err := r.client.Knock(ctx, target, &r.settings)
-		requireCode(t, reason.PlainPeer, err)
-		r.net.Mute(serverAddr.Addr(), true)
-		_, err = r.client.Knock(ctx, target, &r.settings)
-		requireCode(t, reason.NoAnswer, err)
-	})
+func TestDialSaysWhyNobodyAnswers(t *testing.T) {
+	r := newRig(t, steady(1))
+	_, err := r.client.Dial(t.Context(), doorAddr, callIntro, &r.settings)
+	requireCode(t, reason.PlainPeer, err)
+	r.net.Mute(serverAddr.Addr(), true)
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
+	defer cancel()
+	_, err = r.client.Dial(ctx, doorAddr, callIntro, &r.settings)
+	requireCode(t, reason.NoAnswer, err)
 }
 
 func TestAmpleBudgetGivesLargeRings(t *testing.T) {
-	onRig(t, steady(1), func(t *testing.T, r *rig) {
-		r.settings.RingSize = 0
-		client, _ := r.sessions()
-		assert.EqualValues(t, settings.MiB, client.RingSize())
-	})
+	assert.EqualValues(t, settings.MiB, newRig(t, steady(1)).client.RingSize())
 }
 
-func TestEightMiBHoldSixtyFourConnections(t *testing.T) {
-	if os.Getpagesize() > 16<<10 {
-		t.Skip("pages this large take more")
+func TestEightMiBHoldSixtyFourLinks(t *testing.T) {
+	if os.Getpagesize() > 4<<10 {
+		t.Skip("larger pages take more")
 	}
-	onRig(t, steady(1), func(t *testing.T, r *rig) {
-		r.settings.RingSize = 0
-		r.client.Budget.SetLimit(8 * settings.MiB)
-		for range 64 {
-			client, _ := r.sessions()
-			require.GreaterOrEqual(t, settings.Size(client.RingSize()), 32*settings.KiB)
-			require.NoError(t, client.Reserve(client.RingSize()))
-		}
-	})
+	r := newRig(t, steady(1))
+	r.client.Budget.SetLimit(8 * settings.MiB)
+	client, server := r.sessions()
+	for range 64 {
+		r.ring = r.client.RingSize()
+		require.GreaterOrEqual(t, settings.Size(r.ring), 32*settings.KiB)
+		_, _, err := r.join(client, server)
+		require.NoError(t, err)
+	}
 }
