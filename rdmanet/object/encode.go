@@ -200,7 +200,8 @@ func (e *encoder) repeat(number uint32) {
 func (e *encoder) pointer(p *plan, at unsafe.Pointer, l level) {
 	switch {
 	case p.byAddress && at != nil && isStatic(at):
-		e.refuseSentinel(p, at)
+		sentinel := at
+		e.refuseSentinel(p, unsafe.Pointer(&sentinel))
 	case e.surveyed && e.inner(p.elem, at, 1) > 0:
 	case !e.isNew(p, sliceWords{data: at}, 0, p.elem.size, p.pointerCost()):
 	case l.depth < maxDepth:
@@ -346,6 +347,9 @@ func (e *encoder) tag(p *plan, slot unsafe.Pointer) *concrete {
 		if i = slices.Index(e.defined, c); i >= 0 {
 			e.tags.byWord[words.typ] = i
 		}
+	}
+	if c.plan.identity != nil {
+		e.checkIdentity(c, words)
 	}
 	if e.charge(c.cost()); i < 0 {
 		e.define(c)

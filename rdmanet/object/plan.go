@@ -20,7 +20,9 @@ type plan struct {
 	dense bool   // one flat step covers it all
 	// byAddress says that it is an error which errors.Is knows only by its address.
 	byAddress bool
-	bools     []span
+	// identity is, for a struct that is such an error, where those addresses are.
+	identity []uintptr
+	bools    []span
 	// record, if not zero, is the most bytes that a value with short strings sends.
 	record int
 
@@ -152,7 +154,13 @@ func (b *planner) plan(t reflect.Type, path string) *plan {
 		p.bools = []span{{count: 1, stride: 1}}
 	}
 	p.dense = len(p.steps) == 1 && p.steps[0].form == formFlat && p.steps[0].count == p.size
-	p.record, p.byAddress = recordSize(p.steps), matchedByAddress(t)
+	if p.record = recordSize(p.steps); matchedByEquality(t) {
+		if t.Kind() == reflect.Pointer {
+			p.byAddress = t.Elem().Size() > 0
+		} else {
+			p.identity = addressesIn(t)
+		}
+	}
 	return p
 }
 

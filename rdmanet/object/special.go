@@ -106,22 +106,51 @@ func (e *encoder) zero(p *plan, at unsafe.Pointer) {
 	e.out.byte(goesOn)
 }
 
-// matchedByAddress reports whether t is an error that errors.Is knows only by its address.
-func matchedByAddress(t reflect.Type) bool {
-	return t.Kind() == reflect.Pointer && t.Elem().Size() > 0 &&
-		t.Implements(reflect.TypeFor[error]()) && !t.Implements(reflect.TypeFor[interface{ Is(error) bool }]())
+// matchedByEquality reports whether t is an error that errors.Is can only compare with ==.
+func matchedByEquality(t reflect.Type) bool {
+	return t.Comparable() && t.Implements(reflect.TypeFor[error]()) && !t.Implements(reflect.TypeFor[interface{ Is(error) bool }]())
+}
+
+// addressesIn returns the offsets of the pointers that == compares in a value of type t.
+func addressesIn(t reflect.Type) (offsets []uintptr) {
+	switch _, special := specialForm(t); {
+	case special:
+	case t.Kind() == reflect.Pointer && t.Elem().Size() > 0:
+		return []uintptr{0}
+	case t.Kind() == reflect.Struct:
+		for _, f := range fieldsOf(t) {
+			for _, offset := range addressesIn(f.Type) {
+				offsets = append(offsets, f.Offset+offset)
+			}
+		}
+	}
+	return offsets
+}
+
+// checkIdentity refuses a struct error that is known by the address of a package's variable.
+func (e *encoder) checkIdentity(c *concrete, words *interfaceWords) {
+	p, value := c.plan, words.data
+	if c.direct {
+		value = unsafe.Pointer(&words.data)
+	}
+	for _, offset := range p.identity {
+		if at := *(*unsafe.Pointer)(unsafe.Add(value, offset)); at != nil && isStatic(at) {
+			e.refuseSentinel(p, value)
+		}
+	}
 }
 
 // isStatic reports whether the linker has allocated at, as it does for a package's
 // variables. Those are never freed, so the runtime attaches no cleanup to them.
 func isStatic(at unsafe.Pointer) bool {
+	defer func() { _ = recover() }() // AddCleanup panics on memory that is not Go's
 	cleanup := runtime.AddCleanup((*byte)(at), func(struct{}) {}, struct{}{})
 	cleanup.Stop()
 	return cleanup == runtime.Cleanup{}
 }
 
-func (e *encoder) refuseSentinel(p *plan, at unsafe.Pointer) {
-	e.refuse(ErrUnsupported, p, unsafe.Pointer(&at), "is an error that a package declares as a variable, and errors.Is would not match a copy with it; give "+
+func (e *encoder) refuseSentinel(p *plan, value unsafe.Pointer) {
+	e.refuse(ErrUnsupported, p, value, "is an error that a package declares as a variable, and errors.Is would not match a copy with it; give "+
 		p.typ.String()+" an Is method, or send a code")
 }
 

@@ -23,6 +23,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/go-rdma/rdma/rdmanet/object"
+	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
 // refusedValue checks the error for v, and that the stream goes on, whether or not
@@ -176,6 +177,8 @@ func TestValuesOfOneProcessAreRefused(t *testing.T) {
 	refusedValue(t, &job{errs: []error{nil, io.EOF}}, "job.errs[1] holds a *errors.errorString", "send its text")
 	refusedValue(t, &job{errs: []error{&plainError{1}, errPlain}}, "job.errs[1].(*object_test.plainError) is an error", "Is method")
 	refusedValue(t, []*plainError{{1}, {2}, errPlain.(*plainError)}, "[2] is an error") //nolint:errorlint // It is not wrapped.
+	mustRegister[keyedError]("keyed")
+	refusedValue(t, &job{errs: []error{errKeyed}}, "job.errs[0]", "Is method")
 	for range 1000 {
 		busy = &job{next: busy}
 	}
@@ -184,6 +187,25 @@ func TestValuesOfOneProcessAreRefused(t *testing.T) {
 	got := roundTrip(t, []error{&plainError{3}, errMatching})
 	assert.Equal(t, &plainError{3}, got[0])
 	assert.ErrorIs(t, got[1], errMatching)
+}
+
+type keyedError struct {
+	code int
+	key  *int
+}
+
+func (keyedError) Error() string { return "keyed" }
+
+var errKeyed error = keyedError{1, &staticKey}
+
+var staticKey int
+
+func TestErrorOutsideTheHeapTravels(t *testing.T) {
+	region := must(rma.Allocate(64))
+	defer region.Close()
+	view := must(rma.View[plainError](region, 0, 1))
+	view[0] = plainError{7}
+	assert.Equal(t, &plainError{7}, roundTrip(t, &view[0]))
 }
 
 func zone(name string) *time.Location { return must(time.LoadLocation(name)) }

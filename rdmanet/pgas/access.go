@@ -24,6 +24,7 @@ type access struct {
 	kind accessKind
 	at   Addr
 	data []byte
+	lent bool // data is in a registered region, which must not wait for another rank's processor
 
 	op                      rma.Op
 	width                   uint8
@@ -75,6 +76,7 @@ var requests = sync.Pool{New: func() any { return new(rma.Request) }}
 // access does one operation on the rank's memory.
 func (p *peer) access(a *access, hurry bool) error {
 	r, _ := requests.Get().(*rma.Request)
+	r.DirectOnly = a.lent
 	for {
 		w, err := p.window(context.Background(), a.at, a.size(), hurry)
 		if err != nil {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
+	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
 // Copy starts to copy size bytes between any two global addresses. Each range must
@@ -59,7 +60,9 @@ func (t *task) run(g *Group, hurry bool) error {
 	switch {
 	case t.flight != nil:
 		err := t.flight.finish()
-		t.old, t.flight = t.flight.access.old, nil
+		if t.old, t.flight = t.flight.access.old, nil; errors.Is(err, rma.ErrNotDirect) {
+			return g.copy(ctx, t.at, t.other, t.length, false)
+		}
 		return err
 	case t.kind == 0:
 		return g.copy(ctx, t.at, t.other, t.length, hurry)
@@ -100,7 +103,7 @@ func (g *Group) copy(ctx context.Context, dst, src Addr, size int, hurry bool) e
 	if err != nil {
 		return err
 	}
-	if !hurry && s.base >= registeredBase && a.at.Rank() != g.Rank() {
+	if a.lent = s.base >= registeredBase && a.at.Rank() != g.Rank(); a.lent && !hurry {
 		s.users.Done()
 		return g.copyRegistered(ctx, &a, local, size)
 	}
@@ -134,9 +137,11 @@ func (g *Group) copyRegistered(ctx context.Context, a *access, local Addr, size 
 		if err != nil {
 			return err
 		}
-		defer s.users.Done()
 		a.data = memory
-		return p.access(a, false)
+		err = p.access(a, false)
+		if s.users.Done(); !errors.Is(err, rma.ErrNotDirect) {
+			return err
+		}
 	}
 	buffer := make([]byte, min(size, stagingSize))
 	for done := 0; done < size && err == nil; done += len(buffer) {
@@ -188,7 +193,8 @@ func (g *Group) serveCopy(s *session, l *letter, q *message.Request) error {
 		var err error
 		if started != nil {
 			err = started.finish()
-		} else {
+		}
+		if started == nil || errors.Is(err, rma.ErrNotDirect) {
 			err = g.copy(ctx, dst, src, size, false)
 		}
 		reply := replyFor(err)

@@ -23,7 +23,7 @@ var (
 	ErrNoElement    = errors.New("pgas: the element is not in the list")
 	ErrRankLost     = errors.New("pgas: a rank is lost")
 	ErrUnreachable  = errors.New("pgas: the connection to a running rank has failed")
-	ErrUncertain    = errors.New("pgas: the atomic operation may or may not have taken effect")
+	ErrUncertain    = errors.New("pgas: the operation may or may not have taken effect")
 	ErrClosed       = errors.New("pgas: use of a closed group")
 )
 

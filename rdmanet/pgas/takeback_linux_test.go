@@ -71,8 +71,11 @@ func accessorRole([]string) error {
 		counter, cell := pgas.WordAt[uint64](m.Group, region.Add(8*int(j.Rank))), region.Add(cellsAt+cellSize*int(j.Rank))
 		seen, data := tally{Read: make([]byte, cellSize)}, [3][]byte{stamped(0), stamped(1), stamped(2)}
 		round := func() error {
-			if err := m.Put(cell, data[(seen.Puts+1)%3], pgas.None).Wait(m.ctx); err != nil {
-				return err
+			for err := pgas.ErrUncertain; err != nil; {
+				if !errors.Is(err, pgas.ErrUncertain) {
+					return err
+				}
+				err = m.Put(cell, data[(seen.Puts+1)%3], pgas.None).Wait(m.ctx)
 			}
 			seen.Puts++
 			switch err := counter.Add(1, pgas.None).Wait(m.ctx); {
@@ -354,6 +357,19 @@ func TestCallsAfterTheOwnerHasEndedItsMapping(t *testing.T) {
 				makeStale()
 				require.NoError(t, table.Store(ctx, key, key+10))
 				assert.Equal(t, maybe[int]{key + 10, true}, got(table.Load(ctx, key)))
+			}
+
+			// A copy from a registered region must not lend it to the owner's agent.
+			region := must(rma.Allocate(8))
+			defer region.Close()
+			at := must(g.Register(region))
+			makeStale()
+			stop(t, putters[owner])
+			copied := g.Copy(block, at, 8, pgas.None)
+			require.NoError(t, g.Unregister(at))
+			putters[owner].Signal(syscall.SIGCONT)
+			if err := copied.Wait(ctx); err != nil {
+				assert.ErrorIs(t, err, pgas.ErrBadAddress, "Unregister has waited until the owner was lost")
 			}
 		}))
 	}

@@ -47,18 +47,22 @@ func (e *Endpoint) access(kind frameKind, at *Addr, data []byte, word *wordOp, r
 		return err
 	}
 	var old uint64
-	result := notBegun
-	if n == 0 {
+	done, result := 0, notBegun
+	switch {
+	case n == 0:
 		result = finished
-	} else if w.memory != nil {
-		old, result = w.accessMapped(kind, at.Offset, data, word)
+	case w.memory == nil:
+	case kind == frameAtomic:
+		old, result = w.atomicMapped(at.Offset, word)
+	default:
+		done, result = w.copyMapped(kind, at.Offset, data)
 	}
 	e.mapping.RUnlock()
 	if result == finished {
 		e.doneAtOnce(r, old)
 		return nil
 	}
-	return e.submit(w, kind, at.Offset, data, word, r, result)
+	return e.submit(w, kind, at.Offset+int64(done), data[done:], word, r, result)
 }
 
 // submit starts an access that has not been finished through a mapping. It returns an
@@ -70,6 +74,9 @@ func (e *Endpoint) submit(w *window, kind frameKind, offset int64, data []byte, 
 	err := e.err
 	if err == nil && (w.revoked || w.memory != nil && w.table.state(w.slot) == keyRevoked) {
 		err = ErrRevoked
+	}
+	if err == nil && r != nil && r.DirectOnly && result != unrepeatable && !e.takesCard(w, kind) {
+		err = ErrNotDirect
 	}
 	if err != nil && result == notBegun {
 		return err
@@ -88,11 +95,15 @@ func (e *Endpoint) submit(w *window, kind frameKind, offset int64, data []byte, 
 	return nil
 }
 
+func (e *Endpoint) takesCard(w *window, kind frameKind) bool {
+	return e.byCard(w) && (kind != frameAtomic || e.device.offloads(w.rights))
+}
+
 // start sends an access on its way, by card or through the peer's agent.
 func (e *Endpoint) start(r *Request, w *window) {
 	r.window = w
 	w.inUse++
-	if r.onCard = e.byCard(w) && (r.access != frameAtomic || e.device.offloads(w.rights)); r.onCard {
+	if r.onCard = e.takesCard(w, r.access); r.onCard {
 		w.onCard++
 		e.device.waiting.push(r)
 		e.device.pump()

@@ -243,12 +243,20 @@ func (d *device) Stopped() {
 		if p := d.inFlight.pop(); p.request.access == frameAtomic {
 			e.finish(p, cmp.Or(e.err, ErrUncertain))
 		} else {
-			e.remote.waiting.push(p)
+			e.leaveToAgent(p)
 		}
 	}
 	for d.waiting.len() > 0 {
 		r := d.waiting.pop()
-		e.remote.waiting.push(piece{request: r, offset: r.started, length: len(r.data) - r.started + int(r.word.width)})
+		e.leaveToAgent(piece{request: r, offset: r.started, length: len(r.data) - r.started + int(r.word.width)})
 	}
 	e.askAgent()
+}
+
+func (e *Endpoint) leaveToAgent(p piece) {
+	if p.request.DirectOnly {
+		e.finish(p, cmp.Or(e.err, ErrNotDirect))
+	} else {
+		e.remote.waiting.push(p)
+	}
 }

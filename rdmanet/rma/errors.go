@@ -12,10 +12,11 @@ var (
 	// ErrOffloaded means that a card does the region's atomics, which would
 	// not be atomic against those of a processor. See [OffloadAtomics].
 	ErrOffloaded = errors.New("rma: the region's atomics are offloaded to a card that this peer does not reach; expose it without OffloadAtomics")
-	// ErrUncertain means that an atomic may or may not have taken effect: the RDMA
-	// path failed under an offloaded one, or this process stood still in the middle
-	// of one on shared memory while the owner took that page back.
-	ErrUncertain = errors.New("rma: the atomic operation was cut off, and may have taken effect")
+	// ErrUncertain means that an operation may or may not have taken effect: the RDMA
+	// path failed under an offloaded atomic, or this process stood still in the middle
+	// of a put or an atomic on shared memory while the owner took that page back.
+	ErrUncertain = errors.New("rma: the operation was cut off, and may have taken effect")
+	ErrNotDirect = errors.New("rma: the access needs the peer's agent; make it without DirectOnly")
 	ErrPointers  = errors.New("rma: the type holds pointers")
 	ErrTruncated = errors.New("rma: the message is longer than the buffer")
 	ErrNoHandler = errors.New("rma: the peer has no such handler")

@@ -35,6 +35,19 @@ func StopInAccess(t *testing.T, e *Endpoint, at Addr, n int) (goOn func(access f
 	}
 }
 
+// CutAccesses does to the accesses that e is making what a fence does to those on its pages.
+func CutAccesses(e *Endpoint) {
+	e.mapping.RLock()
+	defer e.mapping.RUnlock()
+	for _, w := range e.windows {
+		for i := range w.table.marks {
+			if m := mark(w.table.marks[i].Load()); m != 0 {
+				w.table.marks[i].CompareAndSwap(uint64(m), uint64(m|cut))
+			}
+		}
+	}
+}
+
 // AllowMappings sets what the process may map until the test ends, by when all must
 // have been given back.
 func AllowMappings(t *testing.T, count, bytes int) {

@@ -8,9 +8,17 @@ type mappedResult uint8
 const (
 	finished     mappedResult = iota
 	notBegun                  // it touched no memory
-	interrupted               // a part may have been made, and making all again is harmless
-	unrepeatable              // an atomic that may have changed the word
+	interrupted               // a part has been made, and the rest can go another way
+	unrepeatable              // it may have changed memory, which others may have changed since
 )
+
+// cut returns the result of a put or get whose pages were fenced off under it.
+func (k frameKind) cut() mappedResult {
+	if k == framePut {
+		return unrepeatable
+	}
+	return interrupted
+}
 
 // copyAtOnce is the usual put or get on shared memory, with no call but the copy: a
 // short one, through a recent window, whose first mark is free. It reports whether it
@@ -38,42 +46,39 @@ func (e *Endpoint) copyAtOnce(kind frameKind, at *Addr, data []byte, r *Request)
 			result = finished
 		}
 		if !line.leave() && result == finished {
-			result = interrupted
+			result = kind.cut()
 		}
 	}
 	e.mapping.RUnlock()
 	switch result {
 	case finished:
 		e.doneAtOnce(r, 0)
-	case interrupted:
+	case interrupted, unrepeatable:
 		_ = e.submit(w, kind, at.Offset, data, &noWord, r, result)
 	}
 	return result != notBegun
 }
 
-// accessMapped makes an access of at least one byte with this processor. A long one
+// copyMapped makes a put or get of at least one byte with this processor. A long one
 // goes in pieces, so that the owner never has long to wait, or much to fence.
-func (w *window) accessMapped(kind frameKind, offset int64, data []byte, word *wordOp) (old uint64, result mappedResult) {
-	if kind == frameAtomic {
-		return w.atomicMapped(offset, word)
-	}
-	for result = notBegun; len(data) > 0; result = interrupted {
-		part := data[:min(len(data), maxPiece)]
-		line := w.table.enter(w.slot, offset, len(part))
+func (w *window) copyMapped(kind frameKind, offset int64, data []byte) (done int, result mappedResult) {
+	for result = notBegun; done < len(data); result = interrupted {
+		at, part := offset+int64(done), data[done:min(len(data), done+maxPiece)]
+		line := w.table.enter(w.slot, at, len(part))
 		if line == nil {
-			return 0, result
+			return done, result
 		}
 		if kind == framePut {
-			link.Copy(w.memory[offset:], part)
+			link.Copy(w.memory[at:], part)
 		} else {
-			link.Copy(part, w.memory[offset:])
+			link.Copy(part, w.memory[at:])
 		}
 		if !line.leave() {
-			return 0, interrupted
+			return done, kind.cut()
 		}
-		offset, data = offset+int64(len(part)), data[len(part):]
+		done += len(part)
 	}
-	return 0, finished
+	return done, finished
 }
 
 func (w *window) atomicMapped(offset int64, word *wordOp) (old uint64, result mappedResult) {

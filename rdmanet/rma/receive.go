@@ -122,7 +122,7 @@ func (e *Endpoint) match(r *Request, a arrival, small []byte) {
 	case len(r.data) == 0:
 		e.fetched(r, nil)
 	case err == nil && w.memory != nil:
-		if _, result := w.accessMapped(frameGet, a.place.Offset, r.data, &noWord); result == finished {
+		if _, result := w.copyMapped(frameGet, a.place.Offset, r.data); result == finished {
 			r.started = len(r.data)
 		}
 		e.askFor(r)

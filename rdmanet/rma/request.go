@@ -21,6 +21,10 @@ type Request struct {
 	// wait for a sign from it.
 	OnDone func(*Request)
 
+	// DirectOnly has a put, get or atomic fail with [ErrNotDirect] where it would go
+	// through the peer's agent. So a peer that is stopped cannot hold it up.
+	DirectOnly bool
+
 	pending atomic.Bool
 	due     atomic.Bool // its callback has yet to begin
 	wake    chan struct{}

@@ -218,6 +218,58 @@ func fence(t *testing.T, region *rma.Region, offset int64, n int) {
 	require.False(t, goOn(func(mapped []byte) { copy(mapped, payload(99, n)) }))
 }
 
+// A second copy could overwrite what the owner has written since it saw the first.
+func TestPutThatIsCutIsNotMadeAgain(t *testing.T) {
+	for _, size := range []int{200 << 10, 1 << 20} {
+		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			leak.Check(t)
+			ctx, region := patient(t), allocate(t, size)
+			user, owner := pair(t, testnet.SharedMemory(t), nil)
+			key, want := expose(t, owner, region, allRights), payload(1, size)
+			var stop atomic.Bool
+			var cutter tasks.Group
+			defer cutter.Wait()
+			defer stop.Store(true)
+			cutter.Go(func() {
+				for !stop.Load() {
+					rma.CutAccesses(user)
+				}
+			})
+			var err error
+			for err == nil && ctx.Err() == nil {
+				err = outcome(ctx, func(r *rma.Request) error { return user.Put(key.At(0), want, r) })
+			}
+			require.ErrorIs(t, err, rma.ErrUncertain)
+
+			copy(region.Bytes(), want)
+			for range 20 {
+				got := make([]byte, size)
+				require.NoError(t, outcome(ctx, func(r *rma.Request) error { return user.Get(got, key.At(0), r) }))
+				require.True(t, bytes.Equal(want, got), "a get goes on from the piece that was cut")
+			}
+		})
+	}
+}
+
+func TestDirectOnlyNeverWaitsForTheAgent(t *testing.T) {
+	for _, n := range []testnet.Network{testnet.SharedMemory(t), testnet.Sim(t, 1), testnet.TCP()} {
+		t.Run(n.Name, func(t *testing.T) {
+			leak.Check(t)
+			ctx, region := patient(t), allocate(t, 100)
+			user, owner := pair(t, n, nil)
+			key, r := expose(t, owner, region, allRights), rma.Request{DirectOnly: true}
+			if user.Direct(key) {
+				require.NoError(t, user.Put(key.At(0), payload(1, 100), &r))
+				require.NoError(t, r.Wait(ctx))
+				fence(t, region, 0, 100)
+				require.Equal(t, payload(1, 100), region.Bytes())
+			}
+			assert.ErrorIs(t, user.Put(key.At(0), payload(2, 100), &r), rma.ErrNotDirect)
+			assert.NotEqual(t, payload(2, 100), region.Bytes())
+		})
+	}
+}
+
 func TestFenceLosesNothingOfOthers(t *testing.T) {
 	const size = 200_000
 	for _, n := range []testnet.Network{testnet.SharedMemory(t), testnet.Sim(t, 1), testnet.TCP()} {

@@ -25,7 +25,7 @@ func meet(t *testing.T, frames []byte) error {
 	near, far := net.Pipe()
 	go func() { _, _ = io.Copy(io.Discard, far) }()
 	go func() {
-		_, _ = far.Write(slices.Concat((&hello{id: 1}).encode(), frameOf(header{kind: frameExpose, id: 1, a: 64, detail: uint8(accessRights)}, "")))
+		_, _ = far.Write(slices.Concat((&hello{id: 1}).encode(), []byte{0}, frameOf(header{kind: frameExpose, id: 1, a: 64, detail: uint8(accessRights)}, "")))
 	}()
 	e, err := NewEndpoint(t.Context(), near, &Config{Handlers: map[HandlerID]Handler{1: func(*Endpoint, []byte) {}}})
 	require.NoError(t, err)

@@ -42,7 +42,7 @@ func ReadFrom(dst Sender, r io.Reader) (int64, error) {
 	}
 	src := source{Reader: r, size: pieceSize}
 	switch k, raw := classify(limit.R); {
-	case k == stored, k == direct, k == generated:
+	case k == stored, k == direct, k == generated && isStandard(limit.R):
 		// Like sendfile, this goes round the Read of a type that wraps the file.
 		f := &file{raw: raw, direct: k == direct}
 		limited := &io.LimitedReader{R: f, N: limit.N}
