@@ -201,7 +201,7 @@ func (e *encoder) pointer(p *plan, at unsafe.Pointer, l level) {
 	switch {
 	case p.byAddress && at != nil && isStatic(at):
 		sentinel := at
-		e.refuseSentinel(p, unsafe.Pointer(&sentinel))
+		e.refuseSentinel(p, unsafe.Pointer(&sentinel), p.typ)
 	case e.surveyed && e.inner(p.elem, at, 1) > 0:
 	case !e.isNew(p, sliceWords{data: at}, 0, p.elem.size, p.pointerCost()):
 	case l.depth < maxDepth:
@@ -349,7 +349,7 @@ func (e *encoder) tag(p *plan, slot unsafe.Pointer) *concrete {
 		}
 	}
 	if c.plan.identity != nil {
-		e.checkIdentity(c, words)
+		e.checkIdentity(p, c, words)
 	}
 	if e.charge(c.cost()); i < 0 {
 		e.define(c)

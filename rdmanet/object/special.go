@@ -128,14 +128,14 @@ func addressesIn(t reflect.Type) (offsets []uintptr) {
 }
 
 // checkIdentity refuses a struct error that is known by the address of a package's variable.
-func (e *encoder) checkIdentity(c *concrete, words *interfaceWords) {
-	p, value := c.plan, words.data
+func (e *encoder) checkIdentity(p *plan, c *concrete, words *interfaceWords) {
+	value := words.data
 	if c.direct {
 		value = unsafe.Pointer(&words.data)
 	}
-	for _, offset := range p.identity {
+	for _, offset := range c.plan.identity {
 		if at := *(*unsafe.Pointer)(unsafe.Add(value, offset)); at != nil && isStatic(at) {
-			e.refuseSentinel(p, value)
+			e.refuseSentinel(p, unsafe.Pointer(words), c.typ)
 		}
 	}
 }
@@ -149,9 +149,9 @@ func isStatic(at unsafe.Pointer) bool {
 	return cleanup == runtime.Cleanup{}
 }
 
-func (e *encoder) refuseSentinel(p *plan, value unsafe.Pointer) {
+func (e *encoder) refuseSentinel(p *plan, value unsafe.Pointer, t reflect.Type) {
 	e.refuse(ErrUnsupported, p, value, "is an error that a package declares as a variable, and errors.Is would not match a copy with it; give "+
-		p.typ.String()+" an Is method, or send a code")
+		t.String()+" an Is method, or send a code")
 }
 
 // An address is its length (1 byte) and its bytes. An IPv6 one has its zone after them.

@@ -38,11 +38,7 @@ func dial(s trial.Setup, server trial.Address) (net.Conn, error) {
 }
 
 func dialPlain(_ trial.Setup, server trial.Address) (net.Conn, error) {
-	c, err := rdmanet.Dial("tcp", string(server))
-	if _, plain := c.(*net.TCPConn); err == nil && !plain {
-		return nil, fmt.Errorf("a dial to a plain server gave a %T, want a *net.TCPConn", c)
-	}
-	return c, err
+	return rdmanet.Dial("tcp", string(server))
 }
 
 func listen(s trial.Setup, fail func(error)) (net.Listener, error) {
