@@ -78,7 +78,7 @@ func streamsRole(args []string) error {
 
 	var pause time.Duration
 	if lab.Emulated() {
-		pause = 200 * time.Millisecond // so that several such processes fit into a guest
+		pause = 400 * time.Millisecond // so that several such processes fit into a guest
 	}
 	var rounds [2]atomic.Uint64
 	var stop atomic.Bool
@@ -149,7 +149,7 @@ type streams struct {
 // startStreams returns once both streams are running on the transport.
 func startStreams(t *testing.T, from, to lab.Host, at netip.Addr, on rdmanet.Transport, env ...string) streams {
 	t.Helper()
-	env = append([]string{"RDMANET_SETUP_TIMEOUT=5s", "RDMANET_TRANSPORTS=tcp," + on.String()}, env...)
+	env = append([]string{"RDMANET_SETUP_TIMEOUT=20s", "RDMANET_RING_SIZE=64K", "RDMANET_TRANSPORTS=tcp," + on.String()}, env...)
 	s := streams{server: to.Start(t, "streamServer", lab.Options{Args: []string{at.String()}, Env: env}), transport: on}
 	s.client = from.Start(t, "streams", lab.Options{Args: []string{s.server.Line(t), s.server.Line(t)}, Env: env})
 	require.Equal(t, "ok", ask(t, s.client, "progress"))

@@ -59,8 +59,12 @@ func usageOf(t *testing.T, p *lab.Process) (u usage) {
 
 // eventually returns when done is true, or has stayed false for too long.
 func eventually(done func() bool) {
+	pause := 20 * time.Millisecond
+	if lab.Emulated() {
+		pause *= 10
+	}
 	for deadline := time.Now().Add(testnet.Patience); !done() && time.Now().Before(deadline); {
-		time.Sleep(20 * time.Millisecond)
+		time.Sleep(pause)
 	}
 }
 

@@ -82,7 +82,7 @@ func TestStreamsReturnAfterEachFault(t *testing.T) {
 								h.device.Break(fault)
 							}
 						})
-						time.Sleep(3 * testnet.Timing.Idle) // in which an unused session ends
+						time.Sleep(3 * w.hosts[0].engine.Timing.Idle) // in which an unused session ends
 						w.repair()
 						w.requireRDMA(t)
 					}

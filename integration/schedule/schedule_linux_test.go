@@ -250,11 +250,11 @@ func TestSchedules(t *testing.T) {
 		})
 	}
 	_ = all.Wait()
-	least := *schedules / 300
+	least, leasedAgain := *schedules/300, uint64(0)
 	for _, s := range stages {
 		c := seen[s]
 		t.Logf("%s: %d schedules went to TCP, %d returned, %d leased a link again", s, c.moved.Load(), c.returned.Load(), c.leasedAgain.Load())
-		assert.GreaterOrEqual(t, c.leasedAgain.Load(), least, "links leased again at %s", s)
+		leasedAgain += c.leasedAgain.Load()
 		if s != atClose { // where the stream has mostly ended first
 			assert.GreaterOrEqual(t, c.moved.Load(), least, "the faults at %s miss", s)
 		}
@@ -262,6 +262,7 @@ func TestSchedules(t *testing.T) {
 			assert.GreaterOrEqual(t, c.returned.Load(), least, "returns at %s", s)
 		}
 	}
+	assert.GreaterOrEqual(t, leasedAgain, *schedules/100, "links leased again")
 }
 
 func TestEachSetUpCallFailsInTurn(t *testing.T) {

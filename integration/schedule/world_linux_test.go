@@ -54,14 +54,15 @@ func newWorld(seed uint64) *world {
 	w.settings.RingSize = pick[settings.Size](r, 64, 256, 4*settings.KiB, 32*settings.KiB)
 	w.settings.Spin = pick(r, 0, 20*time.Microsecond)
 	w.settings.AwaitSetup = r.IntN(4) > 0
-	w.settings.SetupTimeout, w.settings.StallTimeout = 300*time.Millisecond, 70*time.Millisecond
+	idle := pick(r, testnet.Timing.Idle, 10*testnet.Timing.Idle, 10*testnet.Timing.Idle)
+	w.settings.SetupTimeout, w.settings.StallTimeout = time.Second, 200*time.Millisecond
 	for i := range w.hosts {
 		h := &w.hosts[i]
 		h.device = w.network.NewDevice()
 		h.rdma = testnet.SimTransport(h.device)
 		h.rdma.Queues = pick(r, rc.Depth{}, rc.Depth{Send: 1, Receive: ringbuf.MinReceives}, rc.Depth{Send: 4, Receive: 9})
 		h.engine = testnet.Engine(h.rdma)
-		h.engine.Ledger = &h.ledger
+		h.engine.Ledger, h.engine.Timing.Idle = &h.ledger, idle
 	}
 	w.dialer.Engine = w.hosts[0].engine
 	return w

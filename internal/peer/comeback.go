@@ -152,7 +152,8 @@ func (c *comeback) run(ctx context.Context) {
 			continue
 		}
 		if c.holds(ctx, p) {
-			if why := c.callAll(ctx, p); why != nil && why.Code != reason.Drained && why.Code != reason.PathFailed {
+			why := c.callAll(ctx, p)
+			if why != nil && why.Code != reason.Drained && why.Code != reason.PathFailed && p.ctx.Err() == nil {
 				longest *= slowRetries
 			}
 		}
