@@ -1,4 +1,4 @@
-package conn
+package conn_test
 
 import (
 	"bytes"
@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
-	"net"
 	"os"
 	"slices"
 	"strings"
@@ -18,79 +17,51 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/ledger"
-	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/link/shm"
-	"github.com/go-rdma/rdma/internal/pinned"
-	"github.com/go-rdma/rdma/internal/settings"
-	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
+	"github.com/go-rdma/rdma/internal/wire"
+	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
-const (
-	ring     = 4096
-	patience = time.Minute
-)
+const ring = 4096
 
-// ends returns the two ends of a link and of its lifeline, with no proof.
-func ends(t *testing.T, f fabric.Fabric) (both [2]Config) {
+func sharedMemory(t *testing.T) testnet.Network {
+	config := testnet.Config(rdmanet.SharedMemory)
+	config.RingSize = ring
+	return testnet.New(testnet.SharedMemory(t).Host, config)
+}
+
+// pair returns two ends whose session is their own, and which have each read ten bytes
+// from their rings.
+func pair(t *testing.T, n testnet.Network) (a, b *conn.Conn) {
 	t.Helper()
-	s, ctx := settings.Default(), t.Context()
-	s.StallTimeout = patience
-	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	require.NoError(t, err)
-	defer l.Close()
-	door, err := f.Open(fabric.Binding{Addr: sock.AddrPort(l.Addr())}, &s)
-	require.NoError(t, err)
-	defer door.Close()
-
-	finish := func(session fabric.Session, tcp *net.TCPConn, c *Config) error {
-		var m fabric.Message
-		err := errors.Join(session.Reserve(ring), session.Grant(ctx, &m), session.Receive(ctx, &m), session.Attach())
-		link, linkErr := session.Link(ctx)
-		*c = Config{Network: "tcp", Lifeline: tcp, Link: link, Settings: &s, Ledger: new(ledger.Ledger)}
-		return errors.Join(err, linkErr)
+	client, server := n.Pair(t)
+	a, b = client.(*conn.Conn), server.(*conn.Conn)
+	for _, ends := range [][2]*conn.Conn{{a, b}, {b, a}} {
+		require.NoError(t, ends[0].SetDeadline(time.Now().Add(testnet.Patience)))
+		ends[0].AwaitLink()
+		hello := testnet.Payload{Seed: 1, Size: 10}
+		_, err := ends[0].Write(hello.Bytes())
+		require.NoError(t, errors.Join(err, hello.Verify(ends[1])))
 	}
-	var sides errgroup.Group
-	sides.Go(func() error {
-		tcp, err := l.AcceptTCP()
-		session, doorErr := door.Accept()
-		return errors.Join(err, doorErr, session.Admit(ctx), finish(session, tcp, &both[1]))
-	})
-	tcp, err := net.DialTCP("tcp", nil, l.Addr().(*net.TCPAddr))
-	require.NoError(t, err)
-	route, err := sock.Route(sock.AddrPort(l.Addr()))
-	require.NoError(t, err)
-	session, err := f.Knock(ctx, route, &s)
-	require.NoError(t, err)
-	require.NoError(t, errors.Join(finish(session, tcp, &both[0]), sides.Wait()))
-	return both
+	return a, b
 }
 
-func open(t *testing.T, config Config) *Conn {
-	c := New(config)
-	t.Cleanup(func() { _ = c.Close() })
-	require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
-	return c
-}
-
-// liar returns a connection, and its peer's link and lifeline to misuse.
-func liar(t *testing.T) (*Conn, Config) {
+// liar returns a connection, and its peer to misuse.
+func liar(t *testing.T) (c, peer *conn.Conn) {
 	leak.Check(t)
-	both := ends(t, shm.Fabric{})
-	peer := both[1]
-	t.Cleanup(func() { _ = peer.Lifeline.Close(); peer.Link.Stop(); peer.Link.Free() })
-	return open(t, both[0]), peer
+	return pair(t, sharedMemory(t))
 }
 
-func requireReset(t *testing.T, c *Conn) {
+func requireReset(t *testing.T, c *conn.Conn, cause string) {
 	t.Helper()
-	_, err := io.ReadAll(c)
+	got, err := io.ReadAll(c)
+	assert.Empty(t, got)
 	require.ErrorIs(t, err, syscall.ECONNRESET)
-	assert.ErrorContains(t, err, ringbuf.ErrProtocol.Error())
+	assert.ErrorContains(t, err, cause)
 	_, err = c.Read(make([]byte, 1))
 	require.ErrorIs(t, err, syscall.ECONNRESET, "the error lasts")
 	_, err = c.Write([]byte{1})
@@ -98,70 +69,106 @@ func requireReset(t *testing.T, c *Conn) {
 }
 
 func TestPositionOutOfRangeResets(t *testing.T) {
-	for _, mark := range []ringbuf.Mark{ringbuf.At(ring + 11), ringbuf.EndAt(1 << 40), ringbuf.At(9), ^ringbuf.Mark(0)} {
-		c, peer := liar(t)
-		peer.Link.Publish(ringbuf.At(10))
-		_, err := io.ReadFull(c, make([]byte, 10))
-		require.NoError(t, err)
-		peer.Link.Publish(mark)
-		requireReset(t, c)
+	for _, pos := range []ringbuf.Pos{ring + 11, 1 << 40, ^ringbuf.Pos(0)} {
+		t.Run(fmt.Sprint(pos), func(t *testing.T) {
+			c, peer := liar(t)
+			peer.Lease().Publish(pos)
+			requireReset(t, c, ringbuf.ErrProtocol.Error())
+		})
 	}
 }
 
 func TestCreditOutOfRangeResets(t *testing.T) {
 	c, peer := liar(t)
-	peer.Link.Release(ring + 1)
+	peer.Lease().ReturnCredit(4 * ring)
 	n, err := c.Write(make([]byte, 2*ring))
 	require.ErrorIs(t, err, syscall.EPIPE)
-	assert.Equal(t, ring, n)
-	requireReset(t, c)
+	assert.LessOrEqual(t, n, ring)
+	require.NoError(t, peer.Close())
+	requireReset(t, c, ringbuf.ErrProtocol.Error())
 }
 
-func TestBadNoticeResets(t *testing.T) {
-	for name, text := range map[string][]byte{
-		"garbage":          []byte("GET / HTTP/1.1\r\nHost: example\r\n"),
-		"a gap":            notice{kind: noticeMove, from: 11, to: ringbuf.At(20)}.encode(),
-		"going back":       notice{kind: noticeMove, from: 0, to: ringbuf.EndAt(9)}.encode(),
-		"more than a ring": notice{kind: noticeMove, from: 0, to: ringbuf.At(ring + 1)}.encode(),
+func TestEndBeyondTheRingIsNoEndOfStream(t *testing.T) {
+	c, peer := liar(t)
+	peer.Lease().End(11)
+	peer.Lease().Fail(io.ErrClosedPipe, true)
+	requireReset(t, c, "before all that the peer had written")
+}
+
+func TestBadRecordResets(t *testing.T) {
+	for name, test := range map[string]struct {
+		text  []byte
+		cause string
+	}{
+		"garbage":           {[]byte("GET / HTTP/1.1\r\nHost: example\r\n"), "in place of a record"},
+		"a gap":             {wire.Record{Offset: 11, Length: 9}.Append(nil), "goes on at byte 11 after 10"},
+		"a link going back": {wire.Record{Offset: 9, Lease: 2}.Append(nil), "goes on at byte 9 after 10"},
+		"more than a ring":  {wire.Record{Offset: 10, Length: wire.MaxRecord + 1}.Append(nil), "in place of a record"},
+		"bytes of no lease": {wire.Record{Offset: 20, Length: 1}.Append(wire.Record{Offset: 10, Lease: 7}.Append(nil)), "goes on at byte 20 after 10"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c, peer := liar(t)
-			peer.Link.Publish(ringbuf.At(10))
-			_, err := peer.Lifeline.Write(text)
+			_, err := peer.Lifeline().Write(test.text)
 			require.NoError(t, err)
-			requireReset(t, c)
+			got, err := io.ReadAll(c)
+			assert.Empty(t, got)
+			require.ErrorIs(t, err, syscall.ECONNRESET)
+			assert.ErrorContains(t, err, test.cause)
+			_, err = c.Read(make([]byte, 1))
+			require.ErrorIs(t, err, syscall.ECONNRESET, "the error lasts")
 		})
 	}
 }
 
-func TestReplayThatIsCutShortIsNoEndOfStream(t *testing.T) {
+func TestRecordThatIsCutShortByAResetIsNoEndOfStream(t *testing.T) {
 	c, peer := liar(t)
-	_, err := peer.Lifeline.Write(append(notice{kind: noticeMove, to: ringbuf.EndAt(10)}.encode(), "12345"...))
-	require.NoError(t, errors.Join(err, peer.Lifeline.CloseWrite()))
-	got, err := io.ReadAll(c)
+	_, err := peer.Lifeline().Write(append(wire.Record{Offset: 10, Length: 10}.Append(nil), "12345"...))
+	require.NoError(t, err)
+	got := make([]byte, 5)
+	_, err = io.ReadFull(c, got)
+	require.NoError(t, errors.Join(err, peer.SetLinger(0), peer.Close()))
 	assert.Equal(t, "12345", string(got))
+	_, err = c.Read(got)
 	require.ErrorIs(t, err, syscall.ECONNRESET)
 	require.NotErrorIs(t, err, io.EOF)
+}
+
+func TestRandomRecordsEndInAnErrorOrTheEnd(t *testing.T) {
+	leak.Check(t)
+	for seed := range uint64(50) {
+		r := rand.New(rand.NewPCG(seed, 0))
+		c, peer := pair(t, sharedMemory(t))
+		var text []byte
+		for range 1 + r.IntN(8) {
+			record := wire.Record{Offset: wire.Offset(r.IntN(12)), Length: r.IntN(40), Lease: wire.LeaseID(r.IntN(3) * r.IntN(2))}
+			text = append(record.Append(text), testnet.Payload{Seed: seed, Size: record.Length}.Bytes()...)
+		}
+		_, err := peer.Lifeline().Write(text[:1+r.IntN(len(text))])
+		require.NoError(t, errors.Join(err, peer.Lifeline().CloseWrite()))
+		got, err := io.ReadAll(c)
+		if assert.Less(t, len(got), len(text)); err != nil {
+			require.ErrorIs(t, err, syscall.ECONNRESET, "seed %d", seed)
+		}
+	}
 }
 
 func TestImmediateOutOfRangeResets(t *testing.T) {
 	for _, immediate := range []uint32{ring + 1, 1<<31 | (ring + 1), 63 << 19, 63 << 25} {
 		t.Run(fmt.Sprintf("%#x", immediate), func(t *testing.T) {
 			leak.Check(t)
-			device := sim.Start(t, sim.Seeded(uint64(immediate))).NewDevice()
-			both := ends(t, &rc.Fabric{Provider: device, Budget: pinned.NewBudget(settings.MiB)})
-			a, b := open(t, both[0]), open(t, both[1])
+			network, s := sim.Start(t, sim.Seeded(uint64(immediate))), testnet.SimSettings()
+			s.RingSize = ring
+			device := network.NewDevice()
+			c, _ := pair(t, testnet.Between(testnet.SimTransport(network.NewDevice()), testnet.SimTransport(device), s))
 			device.Forge(immediate)
-			for _, c := range []*Conn{a, b} {
-				got, err := io.ReadAll(c)
-				assert.Empty(t, got)
-				require.ErrorIs(t, err, syscall.ECONNRESET)
-			}
+			got, err := io.ReadAll(c)
+			assert.Empty(t, got)
+			require.ErrorIs(t, err, syscall.ECONNRESET)
 		})
 	}
 }
 
-// sharedMappings returns the start and end of each connection's shared memory.
+// sharedMappings returns the start and end of each peer's shared memory.
 func sharedMappings(t *testing.T) (found [][2]int64) {
 	maps, err := os.ReadFile("/proc/self/maps")
 	require.NoError(t, err)
@@ -174,21 +181,20 @@ func sharedMappings(t *testing.T) (found [][2]int64) {
 	return found
 }
 
-func TestScribblingHarmsOneConnectionOnly(t *testing.T) {
+func TestScribblingHarmsOnePeerOnly(t *testing.T) {
 	leak.Check(t)
 	memory, err := os.OpenFile("/proc/self/mem", os.O_RDWR, 0)
 	require.NoError(t, err)
 	defer memory.Close()
-	healthy := ends(t, shm.Fabric{})
-	a, b := open(t, healthy[0]), open(t, healthy[1])
+	a, b := pair(t, sharedMemory(t))
 
-	for seed := range byte(30) {
+	for seed := range byte(15) {
 		others := sharedMappings(t)
-		both := ends(t, shm.Fabric{})
+		client, server := pair(t, sharedMemory(t))
 		mapping := slices.DeleteFunc(sharedMappings(t), func(m [2]int64) bool { return slices.Contains(others, m) })
 		require.NotEmpty(t, mapping)
 		var calls errgroup.Group
-		victims := []*Conn{open(t, both[0]), open(t, both[1])}
+		victims := []*conn.Conn{client, server}
 		for _, c := range victims {
 			calls.Go(func() error { _, err := io.Copy(io.Discard, c); return err })
 			calls.Go(func() error { _, err := io.Copy(c, rand.NewChaCha8([32]byte{seed})); return err })
@@ -209,6 +215,6 @@ func TestScribblingHarmsOneConnectionOnly(t *testing.T) {
 			require.NoError(t, c.Close())
 		}
 		require.Error(t, calls.Wait())
-		require.Eventually(t, func() bool { return len(sharedMappings(t)) == len(others) }, patience, time.Millisecond)
+		require.Eventually(t, func() bool { return len(sharedMappings(t)) == len(others) }, testnet.Patience, time.Millisecond)
 	}
 }

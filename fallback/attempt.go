@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -19,8 +20,9 @@ import (
 // attempt is the part of a dial that goes to one address. It has one of hint, remote and why.
 type attempt struct {
 	*dial
-	target netip.AddrPort
-	wait   time.Duration // what is left of the dial's patience
+	target    netip.AddrPort
+	wait      time.Duration // what is left of the dial's patience
+	abandoned atomic.Bool   // the dial was cancelled, which says nothing of the server
 
 	hint   *peer.Hint
 	remote chan *peer.Member // takes the connection to the goroutine that calls over the network
@@ -187,10 +189,14 @@ func (a *attempt) call(m *peer.Member) {
 // learn hears of the connection's path. Dials do not wait for a server that has let a
 // call run out of time, until it answers one. They still make their calls.
 func (a *attempt) learn(why *reason.Error) {
-	if server := (destination{addr: a.target}); why == nil {
-		a.misses.forget(server)
-	} else if why.Code == reason.NotSeen {
+	if a.abandoned.Load() {
+		return
+	}
+	server := destination{addr: a.target}
+	if why != nil && (why.Code == reason.NotSeen || why.Code == reason.NoAnswer) {
 		a.misses.add(server, why)
+	} else {
+		a.misses.forget(server)
 	}
 }
 

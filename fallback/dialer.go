@@ -161,6 +161,7 @@ func (d *dial) finish(ctx context.Context, tcp *net.TCPConn, a *attempt) (net.Co
 		}
 	}
 	if ctx.Err() != nil {
+		a.abandoned.Store(true)
 		return d.dialAgain(ctx, c, errUnconfirmed) // which gives package net's error for that
 	}
 	return d.accept(c, m)

@@ -4,9 +4,11 @@
 package listener
 
 import (
+	"context"
 	"errors"
 	"net"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -24,6 +26,8 @@ const (
 	// earlyWait is how long the kernel is given to have a connection that a call has
 	// named. It is there already unless the handshake's last packet is late.
 	earlyWait = 25 * time.Millisecond
+	// maxPorts is how many ports of the kernel's choice Listen tries.
+	maxPorts = 16
 )
 
 // Listener is a net.Listener whose connections are on the best path that each client offers.
@@ -54,12 +58,36 @@ type accepted interface {
 
 // New takes over a TCP listener. The doors that can open are open when it returns.
 func New(tcp *net.TCPListener, e *peer.Engine, s *settings.Settings) *Listener {
+	l := prepare(tcp, e, s)
+	l.doors.Start()
+	return l
+}
+
+func prepare(tcp *net.TCPListener, e *peer.Engine, s *settings.Settings) *Listener {
 	l := &Listener{tcp: tcp, engine: e, settings: s}
 	l.returned.L = &l.mu
-	l.mu.Lock()
-	defer l.mu.Unlock()
 	l.doors = e.Listen(tcp, taker{l}, s)
 	return l
+}
+
+// Listen listens on "tcp", "tcp4" or "tcp6". RDMA has ports of its own, so where the
+// kernel chooses the port, it passes over one at which a door cannot open.
+func Listen(ctx context.Context, base *net.ListenConfig, network, address string, e *peer.Engine, s *settings.Settings) (net.Listener, error) {
+	_, port, _ := net.SplitHostPort(address)
+	anyPort := strings.Trim(port, "0") == ""
+	for try := 1; ; try++ {
+		plain, err := base.Listen(ctx, network, address)
+		tcp, ok := plain.(*net.TCPListener)
+		if !ok {
+			return plain, err
+		}
+		l := prepare(tcp, e, s)
+		if !anyPort || try == maxPorts || !l.doors.Taken() {
+			l.doors.Start()
+			return l, nil
+		}
+		_ = l.Close()
+	}
 }
 
 // Addr implements net.Listener.

@@ -40,8 +40,8 @@ type Event struct {
 // call that has begun may end after that.
 //
 // f runs on the goroutine that caused the event, and on several at once. The events
-// of one connection come in order. It may call [Inspect] and [Stats]. It must not block, or use the connection or
-// listener that the event is about.
+// of one connection come in order. It may call [Inspect] and [Stats]. It must not block,
+// or use the connection or listener that the event is about.
 func Observe(f func(Event)) (stop func()) {
 	return ledger.Process.Observe(func(e ledger.Event) {
 		f(Event{Kind: EventKind(e.Kind), Local: e.Local, Remote: e.Remote, Info: infoOf(e.Status)})

@@ -58,6 +58,10 @@ func TestObserveFollowsAConnection(t *testing.T) {
 	defer rdmanet.Resume(rdmanet.SharedMemory)
 	assert.Equal(t, 2, rdmanet.Drain(rdmanet.SharedMemory))
 	events.await(t, "moved", 2)
+	rdmanet.Resume(rdmanet.SharedMemory)
+	events.await(t, "returned", 2)
+	info := rdmanet.Inspect(client)
+	assert.Equal(t, rdmanet.Info{Transport: rdmanet.SharedMemory, RingSize: info.RingSize, Returns: 1}, info)
 	require.NoError(t, client.Close())
 	stop()
 	testnet.TCP().Pair(t)
@@ -68,7 +72,7 @@ func TestObserveFollowsAConnection(t *testing.T) {
 			got = append(got, strings.TrimSpace(rest))
 		}
 	}
-	assert.Equal(t, []string{"opened shm", "moved tcp drained", "closed tcp drained"}, got)
+	assert.Equal(t, []string{"opened shm", "moved tcp drained", "returned shm", "closed shm"}, got)
 	assert.NotContains(t, events.String(), "disabled")
 }
 

@@ -5,7 +5,6 @@ import (
 	"net"
 
 	"github.com/go-rdma/rdma/internal/process"
-	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/listener"
 )
 
@@ -41,11 +40,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
-	l, err := lc.Net.Listen(ctx, network, address)
-	if tcp, ok := l.(*net.TCPListener); ok {
-		return accelerate(tcp, s), nil
-	}
-	return l, err
+	return listener.Listen(ctx, &lc.Net, network, address, process.Engine, s)
 }
 
 // Wrap is [Wrap] with the given options. It has no use for lc.Net.
@@ -58,10 +53,6 @@ func (lc *ListenConfig) Wrap(l net.Listener) net.Listener {
 	if err != nil {
 		return misconfigured{Listener: l, err: err}
 	}
-	return accelerate(tcp, s)
-}
-
-func accelerate(tcp *net.TCPListener, s *settings.Settings) net.Listener {
 	return listener.New(tcp, process.Engine, s)
 }
 

@@ -50,6 +50,7 @@ func TestManualHasTheSettingsOfTheCode(t *testing.T) {
 	defaults, err := settings.FromEnv(func(name string) string { return documented[name] })
 	require.NoError(t, err)
 	assert.GreaterOrEqual(t, len(documented), 5)
+	defaults.AwaitSetup = false // which any value of RDMANET_SETUP_TIMEOUT sets
 	assert.Equal(t, settings.Default(), *defaults)
 }
 
@@ -67,7 +68,7 @@ func TestManualHasTheReasonsOfTheCode(t *testing.T) {
 	require.NoError(t, err)
 	constants := 0
 	for node := range ast.Preorder(source) {
-		if _, ok := node.(*ast.ValueSpec); ok {
+		if spec, ok := node.(*ast.ValueSpec); ok && spec.Names[0].IsExported() {
 			constants++
 		}
 	}

@@ -47,13 +47,14 @@ const (
 	ReasonPlainPeer = ReasonCode(reason.PlainPeer)
 	// The peer did not answer on the faster transport in time.
 	ReasonNoAnswer = ReasonCode(reason.NoAnswer)
-	// The TCP connection did not arrive as announced, as happens behind NAT.
+	// The server did not answer for the TCP connection: it has yet to accept it,
+	// another process has, or NAT has changed its addresses.
 	ReasonNotSeen = ReasonCode(reason.NotSeen)
 	// The two paths could not be shown to lead to the same peer.
 	ReasonUntrusted = ReasonCode(reason.Untrusted)
 	// The two sides have no protocol version in common.
 	ReasonVersion = ReasonCode(reason.Version)
-	// A limit on set-ups, queued connections or ports has been reached.
+	// A limit on peers, waiting calls or descriptors has been reached.
 	ReasonBusy = ReasonCode(reason.Busy)
 	// A socket option rules out a faster transport.
 	ReasonSocketOption = ReasonCode(reason.SocketOption)

@@ -1,6 +1,7 @@
 package rdmaprom_test
 
 import (
+	"bytes"
 	"fmt"
 	"net"
 	"os"
@@ -39,7 +40,7 @@ func scrape(t *testing.T) map[string]float64 {
 	require.NoError(t, err)
 	series := map[string]float64{}
 	for _, family := range families {
-		assert.Contains(t, string(manual), "`"+family.GetName()+"`")
+		assert.True(t, bytes.Contains(manual, []byte("`"+family.GetName()+"`")), "the manual lacks %s", family.GetName())
 		for _, m := range family.GetMetric() {
 			name := family.GetName()
 			for _, label := range m.GetLabel() {
@@ -86,7 +87,19 @@ func TestMetricsFollowTheConnections(t *testing.T) {
 		require.Contains(t, after, name)
 		assert.InDelta(t, growth, after[name]-before[name], 0, name)
 	}
-	assert.Positive(t, after["rdmanet_move_stall_max_seconds"])
+	assert.InDelta(t, rdmanet.Stats().LongestStall.Seconds(), after["rdmanet_move_stall_max_seconds"], 0)
+
+	rdmanet.Resume(rdmanet.SharedMemory)
+	require.Eventually(t, func() bool { return !rdmanet.Inspect(client).Moved && !rdmanet.Inspect(server).Moved }, testnet.Patience, time.Millisecond)
+	back := scrape(t)
+	for name, growth := range map[string]float64{
+		"rdmanet_returns_total shm":            2,
+		"rdmanet_connections shm":              2,
+		"rdmanet_connections tcp":              -2,
+		"rdmanet_connections_opened_total shm": 0,
+	} {
+		assert.InDelta(t, growth, back[name]-after[name], 0, name)
+	}
 
 	problems, err := testutil.CollectAndLint(rdmaprom.NewCollector())
 	require.NoError(t, err)

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"net/netip"
 	"syscall"
 	"testing"
 	"time"
@@ -13,27 +12,15 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
+	"github.com/go-rdma/rdma/internal/wire"
+	"github.com/go-rdma/rdma/listener"
 	"github.com/go-rdma/rdma/rdmanet"
 )
-
-var errInjected = errors.New("injected fault")
-
-// connectAfter connects with package net, and calls before once the port is known.
-func (r *rig) connectAfter(before func(fabric.Ends)) net.Conn {
-	r.t.Helper()
-	target := sock.AddrPort(r.listener.Addr())
-	d := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
-		source, err := sock.Bind(raw, netip.AddrPortFrom(target.Addr(), 0))
-		before(fabric.Ends{Local: source, Remote: target})
-		return err
-	}}
-	return r.keep(d.Dial("tcp", target.String()))
-}
 
 // proxy passes each TCP connection on to the rig's listener, and leaves the
 // listener's door within reach, as NAT does.
@@ -60,8 +47,29 @@ func (r *rig) proxy() string {
 			}
 		}
 	})
-	r.client.redirect = func(t *fabric.Target) { t.Addr = sock.AddrPort(r.listener.Addr()) }
+	r.client.redirect = func(a *link.Address) { a.Remote = sock.AddrPort(r.listener.Addr()) }
 	return l.Addr().String()
+}
+
+// requireNoWait requires that a dial does not wait for set-up. It would for longer than
+// its context allows, so no clock is read.
+func (r *rig) requireNoWait(address string) net.Conn {
+	r.t.Helper()
+	patient := *r.client.settings
+	patient.SetupTimeout = time.Hour
+	ctx, cancel := context.WithCancel(r.t.Context())
+	defer time.AfterFunc(testnet.Patience/6, cancel).Stop()
+	return r.keep(r.dialer.Dial(ctx, &r.base, &patient, "tcp", address))
+}
+
+// requireOneWait requires that a dial gets TCP for a reason, and that the next is spared its wait.
+func (r *rig) requireOneWait(code rdmanet.ReasonCode) {
+	r.t.Helper()
+	for range 3 {
+		client, _ := r.connect()
+		assert.Equal(r.t, code, client.Code, client.Reason)
+	}
+	assert.EqualValues(r.t, 2, r.client.dials.Load(), "the first dial's hint and call")
 }
 
 func TestBehindNATTheUntouchedConnectionIsUsed(t *testing.T) {
@@ -69,76 +77,84 @@ func TestBehindNATTheUntouchedConnectionIsUsed(t *testing.T) {
 		r.client.settings.SetupTimeout = brief
 		r.listen()
 		address := r.proxy()
-		for range 3 {
+		for range 2 {
 			client, _ := r.requireWorks(r.dial(address))
-			assert.Equal(t, rdmanet.ReasonNotSeen, client.Code)
+			assert.Equal(t, rdmanet.ReasonNotSeen, client.Code, client.Reason)
 		}
-		assert.EqualValues(t, 1, r.client.knocks.Load(), "only the first dial pays")
+		dialed := r.requireNoWait(address)
+		requireExchange(t, dialed, r.accept())
 	})
 }
 
-func TestDialerThatTimesOutAfterSeenWithdraws(t *testing.T) {
-	onBothFabrics(t, func(_ *testing.T, r *rig) {
-		r.client.settings.SetupTimeout, r.client.deafAt = brief, 2
+func TestShortConnectionsBehindNATWaitOnce(t *testing.T) {
+	onBothFabrics(t, func(t *testing.T, r *rig) {
+		r.asAProgram()
 		r.listen()
-		r.requireFallback(rdmanet.ReasonNotSeen, rdmanet.ReasonNotSeen)
+		address := r.proxy()
+		first := r.requireNoWait(address)
+		requireExchange(t, first, r.accept())
+		require.NoError(t, first.Close())
+		r.client.settings.AwaitSetup = true
+		requireExchange(t, r.requireNoWait(address), r.accept())
 	})
 }
 
-func TestDialerThatCannotWithdrawDialsAgain(t *testing.T) {
-	onBothFabrics(t, func(_ *testing.T, r *rig) {
-		r.client.settings.SetupTimeout, r.client.deafAt = brief, 2
-		r.client.send = func(nth int, _ *fabric.Message) error {
-			if nth == 2 {
-				return errInjected
-			}
-			return nil
+func TestDialThatAnotherProcessAcceptsWorks(t *testing.T) {
+	onBothFabrics(t, func(t *testing.T, r *rig) {
+		r.asAProgram()
+		plain, err := net.ListenTCP("tcp", &net.TCPAddr{IP: loopback.AsSlice()})
+		require.NoError(t, err)
+		file, err := plain.File()
+		require.NoError(t, err)
+		defer file.Close()
+		sibling, err := net.FileListener(file)
+		require.NoError(t, err)
+		defer sibling.Close()
+		r.listener = listener.New(plain, r.server.engine, r.server.settings)
+		defer r.listener.Close()
+
+		for range 3 {
+			dialed := r.requireNoWait(r.address())
+			requireExchange(t, dialed, r.keep(sibling.Accept()))
+			require.NoError(t, dialed.Close())
+			r.requireCarried(r.requireNoWait(r.address()), r.accept())
 		}
-		r.listen()
-		r.requireFallback(rdmanet.ReasonNotSeen, rdmanet.ReasonPlainPeer)
 	})
 }
 
-func TestFailureAfterTheProofLeadsToANewConnection(t *testing.T) {
-	onBothFabrics(t, func(_ *testing.T, r *rig) {
-		r.client.attachErr = errInjected
-		r.listen()
-		r.requireFallback(rdmanet.ReasonSetupFailed, rdmanet.ReasonPlainPeer)
-	})
+// A connection's addresses are free again once it has been reset, although the server
+// may not have closed it, or not even accepted it.
+func TestResetConnectionDoesNotTakeTheNextCall(t *testing.T) {
+	for name, acceptFirst := range map[string]bool{"accepted": true, "in the kernel's queue": false} {
+		t.Run(name, func(t *testing.T) {
+			onBothFabrics(t, func(t *testing.T, r *rig) {
+				r.listen()
+				first := r.dialPlain().(*net.TCPConn)
+				if acceptFirst {
+					r.accept()
+				}
+				require.NoError(t, errors.Join(first.SetLinger(0), first.Close()))
+				r.base.LocalAddr = first.LocalAddr()
+				dialed := r.dial(r.address())
+				if !acceptFirst {
+					r.accept()
+				}
+				accepted := r.accept()
+				r.requireCarried(dialed, accepted)
+				requireExchange(t, dialed, accepted)
+			})
+		})
+	}
 }
 
-func TestListenerThatTimesOutResets(t *testing.T) {
-	onBothFabrics(t, func(t *testing.T, r *rig) {
-		r.server.settings.SetupTimeout = brief / 5
-		r.listen()
-		_, err := r.announceAndConnect().Read(make([]byte, 1))
-		require.ErrorIs(t, err, syscall.ECONNRESET)
-		r.requireNothingToAccept()
-	})
-}
-
-func TestOtherBytesThanTheProofMakeAPlainConnection(t *testing.T) {
-	onBothFabrics(t, func(t *testing.T, r *rig) {
-		r.listen()
-		c := r.announceAndConnect()
-		hello := testnet.Payload{Seed: 5, Size: 100}
-		require.NoError(t, hello.Send(c))
-		accepted := r.accept()
-		require.IsType(t, &net.TCPConn{}, accepted)
-		require.NoError(t, hello.Verify(accepted))
-		requireExchange(t, c, accepted)
-	})
-}
-
-func TestLackOfMemoryIsFoundBeforeTheProof(t *testing.T) {
-	noMemory := reason.New(reason.Memlock, "injected")
+func TestLackOfMemoryLeavesTheSameConnectionOnTCP(t *testing.T) {
 	for name, sideOf := range map[string]func(*rig) *side{
 		"dialer":   func(r *rig) *side { return r.client },
 		"listener": func(r *rig) *side { return r.server },
 	} {
 		t.Run(name, func(t *testing.T) {
 			onBothFabrics(t, func(t *testing.T, r *rig) {
-				sideOf(r).reserveErr = noMemory
+				sideOf(r).linkErr = reason.New(reason.Memlock, "injected")
 				sockets := 0
 				r.base.Control = func(string, string, syscall.RawConn) error { sockets++; return nil }
 				r.listen()
@@ -149,69 +165,63 @@ func TestLackOfMemoryIsFoundBeforeTheProof(t *testing.T) {
 	}
 }
 
-func TestUnknownVersionFallsBack(t *testing.T) {
-	later := func(_ int, m *fabric.Message) error { m[4] = 2; return nil }
-	t.Run("dialer", func(t *testing.T) {
-		onBothFabrics(t, func(_ *testing.T, r *rig) {
-			r.client.send = later
-			r.listen()
-			r.requireFallback(rdmanet.ReasonVersion, rdmanet.ReasonPlainPeer)
-		})
-	})
-	t.Run("listener", func(t *testing.T) {
-		onBothFabrics(t, func(_ *testing.T, r *rig) {
-			r.server.send = later
-			r.listen()
-			r.requireFallback(rdmanet.ReasonVersion, rdmanet.ReasonVersion)
-		})
-	})
-}
-
-func TestWrongTokenGetsNoLink(t *testing.T) {
-	for name, nth := range map[string]int{"ack": 1, "grant": 3} {
+func TestLostMessageLeavesTheBytesIntact(t *testing.T) {
+	for name, kind := range map[string]wire.Kind{
+		"hint": wire.Hint, "noted": wire.Noted, "call": wire.Call, "answer": wire.Answer, "propose": wire.Propose,
+		"accept": wire.Accept, "offer": wire.Offer, "joined": wire.Joined,
+	} {
 		t.Run(name, func(t *testing.T) {
-			onBothFabrics(t, func(t *testing.T, r *rig) {
-				r.server.send = func(n int, m *fabric.Message) error {
-					if n == nth {
-						m[20]++
-					}
-					return nil
+			onBothFabrics(t, func(_ *testing.T, r *rig) {
+				for _, s := range []*side{r.client, r.server} {
+					s.settings.SetupTimeout = brief / 3
+					s.send = func(m *wire.Message) bool { return m.Kind != kind }
 				}
 				r.listen()
-				c := r.dial(r.listener.Addr().String())
-				require.IsType(t, &net.TCPConn{}, c)
-				require.IsType(t, &net.TCPConn{}, r.accept())
+				r.connect()
 			})
 		})
 	}
 }
 
-func TestGarbageAndSilenceEndOneSetUpOnly(t *testing.T) {
+func TestWrongTokenGetsNoLink(t *testing.T) {
 	onBothFabrics(t, func(t *testing.T, r *rig) {
-		r.server.settings.SetupTimeout = brief / 5
+		r.server.send = func(m *wire.Message) bool {
+			if m.Kind == wire.Confirm {
+				m.Token[3]++
+			}
+			return true
+		}
 		r.listen()
-		sessions := []fabric.Session{r.knock()} // which stays silent
-		for seed := range uint64(20) {
-			garbage := fabric.Message(testnet.Payload{Seed: seed, Size: fabric.MessageSize}.Bytes())
-			copy(garbage[:], "RDMN\x01\x01"[:seed%7])
-			s := r.knock()
-			require.NoError(t, s.Send(t.Context(), &garbage))
-			sessions = append(sessions, s)
+		dialed, accepted := r.dial(r.address()), r.accept()
+		if dialed.LocalAddr().String() != accepted.RemoteAddr().String() {
+			require.NotNil(t, r.network, "only RDMA dials again")
+			accepted = r.accept()
 		}
-		r.requireAccelerated()
-
-		ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
-		defer cancel()
-		for _, s := range sessions {
-			var answer fabric.Message
-			require.NoError(t, s.Receive(ctx, &answer))
-			assert.EqualValues(t, 3, answer[5], "want a decline")
-			require.Error(t, s.Receive(ctx, &answer))
-			require.NoError(t, ctx.Err())
-			s.Close()
-		}
-		r.requireNothingToAccept()
+		assert.Equal(t, rdmanet.ReasonUntrusted, rdmanet.Inspect(dialed).Code)
+		assert.Zero(t, r.client.links.Load())
+		requireExchange(t, dialed, accepted)
 	})
+}
+
+func TestGarbageEndsOneSessionOnly(t *testing.T) {
+	r := shmRig(t)
+	r.listen()
+	silent := r.dialDoor()
+	var garbled []net.Conn
+	for seed := range uint64(20) {
+		garbage := testnet.Payload{Seed: seed, Size: wire.MessageSize}.Bytes()
+		copy(garbage, "RDMN\x02\xff"[:seed%7])
+		c := r.dialDoor()
+		_, err := c.Write(garbage)
+		require.NoError(t, err)
+		garbled = append(garbled, c)
+	}
+	r.requireAccelerated()
+	for _, c := range append(garbled, silent) {
+		_, err := io.ReadAll(c)
+		require.NoError(t, err, "the server ends the session")
+	}
+	r.requireNothingToAccept()
 }
 
 func TestSilentDoorCostsOneWait(t *testing.T) {
@@ -220,31 +230,38 @@ func TestSilentDoorCostsOneWait(t *testing.T) {
 		l, err := net.Listen("tcp", "127.0.0.1:0")
 		require.NoError(t, err)
 		defer l.Close()
-		silent, err := r.server.Open(fabric.Binding{Addr: sock.AddrPort(l.Addr())}, r.server.settings)
+		silent, err := r.server.Listen(sock.Binding{Addr: sock.AddrPort(l.Addr())}, r.server.settings)
 		require.NoError(t, err)
 		defer silent.Close()
-		for range 3 {
-			c := r.dial(l.Addr().String())
-			assert.Equal(t, rdmanet.ReasonNoAnswer, rdmanet.Inspect(c).Code)
-			requireExchange(t, c, r.keep(l.Accept()))
-		}
-		assert.EqualValues(t, 1, r.client.knocks.Load())
+		c := r.dial(l.Addr().String())
+		assert.Equal(t, rdmanet.ReasonNoAnswer, rdmanet.Inspect(c).Code)
+		requireExchange(t, c, r.keep(l.Accept()))
+		requireExchange(t, r.requireNoWait(l.Addr().String()), r.keep(l.Accept()))
+		assert.EqualValues(t, 1, r.client.dials.Load())
 	})
 }
 
 func TestCancelledDialLeavesNothing(t *testing.T) {
-	for name, deafAt := range map[string]int{"ack": 1, "seen": 2, "grant": 3} {
+	for name, kind := range map[string]wire.Kind{"answer": wire.Answer, "confirm": wire.Confirm, "offer": wire.Offer, "lease": wire.Lease} {
 		t.Run(name, func(t *testing.T) {
 			onBothFabrics(t, func(t *testing.T, r *rig) {
-				r.client.deafAt = deafAt
-				r.listen()
 				ctx, cancel := context.WithCancel(t.Context())
-				defer time.AfterFunc(50*time.Millisecond, cancel).Stop()
-				_, err := r.dialer.Dial(ctx, &r.base, r.client.settings, "tcp", r.listener.Addr().String())
+				returned := make(chan struct{})
+				r.client.receive = func(m wire.Message) {
+					if m.Kind == kind {
+						cancel()
+						<-returned
+					}
+				}
+				r.listen()
+				_, err := r.dialer.Dial(ctx, &r.base, r.client.settings, "tcp", r.address())
+				close(returned)
 				require.ErrorIs(t, err, context.Canceled)
 				require.IsType(t, &net.OpError{}, err) //nolint:testifylint // It must be the outermost type.
 
-				r.client.deafAt = 0
+				got, err := io.ReadAll(r.accept())
+				assert.Empty(t, got)
+				require.ErrorIs(t, err, syscall.ECONNRESET)
 				r.requireAccelerated()
 			})
 		})

@@ -10,15 +10,15 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/link/rc"
+	"github.com/go-rdma/rdma/internal/link/rdma"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
-
-var loopback = sock.Loopback(true)
 
 func TestSilentHostCostsOneWaitAndIsFoundAgain(t *testing.T) {
 	r := simRig(t)
@@ -28,7 +28,7 @@ func TestSilentHostCostsOneWaitAndIsFoundAgain(t *testing.T) {
 	for range 3 {
 		r.requireFallback(rdmanet.ReasonNoAnswer, rdmanet.ReasonPlainPeer)
 	}
-	assert.LessOrEqual(t, r.client.knocks.Load(), int32(2), "one dial, and perhaps one retry behind it")
+	assert.LessOrEqual(t, r.client.dials.Load(), int32(2), "one dial, and perhaps one retry behind it")
 
 	r.network.Mute(loopback, false)
 	r.client.settings = testnet.SimSettings()
@@ -56,9 +56,7 @@ func TestPathWithASmallMTUIsFoundAtSetUp(t *testing.T) {
 	r.client.settings.SetupTimeout = brief
 	r.network.SetPathMTU(200)
 	r.listen()
-	r.requireFallback(rdmanet.ReasonSetupFailed, rdmanet.ReasonPlainPeer)
-	r.requireFallback(rdmanet.ReasonSetupFailed, rdmanet.ReasonPlainPeer)
-	assert.EqualValues(t, 1, r.client.knocks.Load())
+	r.requireOneWait(rdmanet.ReasonSetupFailed)
 }
 
 // A card fails the probe with a completion error, ahead of any time limit of set-up.
@@ -67,28 +65,29 @@ func TestCardThatGivesUpOnASmallMTUCostsOneDial(t *testing.T) {
 	r.client.settings.AckTimeout, r.server.settings.AckTimeout = brief/8, brief/8
 	r.network.SetPathMTU(200)
 	r.listen()
-	for range 3 {
-		r.requireFallback(rdmanet.ReasonSetupFailed, rdmanet.ReasonPlainPeer)
-	}
-	assert.EqualValues(t, 1, r.client.knocks.Load())
+	r.requireOneWait(rdmanet.ReasonSetupFailed)
 }
 
-// The simulated fabric sends no packet, whatever the address.
+// unusable ends a dial at the step after the check of its destination.
+type unusable struct{ rc.Provider }
+
+func (unusable) Usable([]string) error { return reason.New(reason.NoDevice, "none") }
+
 func TestPublicAddressesAreLeftAloneUnlessListed(t *testing.T) {
 	r := simRig(t)
-	knock := func(address string, onLink bool) reason.Code {
-		target := fabric.Target{Addr: netip.MustParseAddrPort(address), Source: netip.MustParseAddr("10.0.0.1"), OnLink: onLink}
-		_, err := r.client.Knock(t.Context(), target, r.client.settings)
+	transport := &rdma.Transport{Provider: unusable{}}
+	locate := func(address string, onLink bool) reason.Code {
+		_, err := transport.Locate(nil, sock.Target{Addr: netip.MustParseAddrPort(address), OnLink: onLink}, r.client.settings)
 		require.Error(t, err)
 		return reason.Of(err).Code
 	}
-	assert.Equal(t, reason.NotAllowed, knock("203.0.113.5:80", false))
-	assert.Equal(t, reason.PlainPeer, knock("203.0.113.5:80", true))
-	assert.Equal(t, reason.PlainPeer, knock("10.9.0.5:80", false))
+	assert.Equal(t, reason.NotAllowed, locate("203.0.113.5:80", false))
+	assert.Equal(t, reason.NoDevice, locate("203.0.113.5:80", true))
+	assert.Equal(t, reason.NoDevice, locate("10.9.0.5:80", false))
 
 	r.client.settings.Destinations = []netip.Prefix{netip.MustParsePrefix("203.0.113.0/24")}
-	assert.Equal(t, reason.PlainPeer, knock("203.0.113.5:80", false))
-	assert.Equal(t, reason.NotAllowed, knock("10.9.0.5:80", false))
+	assert.Equal(t, reason.NoDevice, locate("203.0.113.5:80", false))
+	assert.Equal(t, reason.NotAllowed, locate("10.9.0.5:80", false))
 }
 
 func TestSeparateNetworksNeedTheMappingOnBothSides(t *testing.T) {
@@ -101,9 +100,9 @@ func TestSeparateNetworksNeedTheMappingOnBothSides(t *testing.T) {
 	r.requireAccelerated()
 }
 
-func TestAnnouncedAddressMustBeTheRDMASource(t *testing.T) {
+func TestCalledAddressMustBeTheRDMASource(t *testing.T) {
 	r := simRig(t)
-	r.client.redirect = func(t *fabric.Target) { t.Source = netip.MustParseAddr("10.0.0.9") }
+	r.client.redirect = func(a *link.Address) { a.Source = netip.MustParseAddr("10.0.0.9") }
 	address := netip.MustParseAddr("10.7.0.1")
 	r.server.settings.MapAddress = func(netip.Addr) netip.Addr { return address }
 	r.client.settings.MapAddress = func(a netip.Addr) netip.Addr {
@@ -122,7 +121,7 @@ func TestVerdictOnARouteReachesBothEndsAndHoldsForOneConnection(t *testing.T) {
 		t.Run(end, func(t *testing.T) {
 			r := simRig(t)
 			var checks atomic.Int32
-			map[string]*side{"client": r.client, "server": r.server}[end].checkRoute = func() error {
+			map[string]*side{"client": r.client, "server": r.server}[end].verify = func() error {
 				if checks.Add(1) > 1 {
 					return nil
 				}

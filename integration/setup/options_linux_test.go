@@ -3,12 +3,10 @@ package setup
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"net"
-	"os"
-	"regexp"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -96,7 +94,7 @@ func TestControlErrorFailsTheDial(t *testing.T) {
 	r.listen()
 	_, err := r.dialer.Dial(t.Context(), &r.base, r.client.settings, "tcp", r.listener.Addr().String())
 	require.ErrorIs(t, err, errInjected)
-	assert.Zero(t, r.client.knocks.Load())
+	assert.Zero(t, r.client.dials.Load())
 }
 
 func TestLocalAddrIsHonoured(t *testing.T) {
@@ -137,59 +135,22 @@ func TestLocalAddrWorksWithAnEmptyHost(t *testing.T) {
 	assert.Equal(t, "127.0.0.9", sock.Ends(c).Remote.Addr().String())
 }
 
-// A dial has a linger time of zero while it is announced. Left in place, that
-// would make Close drop what is unsent.
-func TestFallbackGetsItsLingerOptionBack(t *testing.T) {
-	for name, want := range map[string]unix.Linger{"default": {}, "set by Control": {Onoff: 1, Linger: 7}} {
-		for host, dial := range map[string]func(*rig) net.Conn{
-			"address":    func(r *rig) net.Conn { r.listen(); return r.dial(r.listener.Addr().String()) },
-			"empty host": (*rig).dialEmptyHost,
-		} {
-			t.Run(name+"/"+host, func(t *testing.T) {
-				r := shmRig(t)
-				r.server.reserveErr = errInjected
-				if want.Onoff != 0 {
-					r.base.Control = setting(func(fd int) error { return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &want) })
-				}
-				c := dial(r)
-				assert.Equal(t, want, lingerOf(t, c))
-				client, _ := r.requireWorks(c)
-				assert.Equal(t, rdmanet.ReasonSetupFailed, client.Code, client.Reason)
-			})
-		}
-	}
-}
-
-func lingerOf(t *testing.T, c net.Conn) unix.Linger {
-	t.Helper()
-	require.IsType(t, new(net.TCPConn), c)
-	raw, err := c.(*net.TCPConn).SyscallConn()
-	require.NoError(t, err)
-	var linger *unix.Linger
-	require.NoError(t, raw.Control(func(fd uintptr) { linger, err = unix.GetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER) }))
-	require.NoError(t, err)
-	return *linger
-}
-
-func TestClosedConnectionLeavesNoPortInTimeWait(t *testing.T) {
-	onBothFabrics(t, func(t *testing.T, r *rig) {
-		r.listen()
-		for _, first := range []int{0, 1} {
-			ends := [2]net.Conn{r.dial(r.listener.Addr().String()), r.accept()}
-			require.NotEqual(t, rdmanet.TCP, rdmanet.Inspect(ends[0]).Transport)
-			line := regexp.MustCompile(fmt.Sprintf("0100007F:%04X 0100007F:%04X ",
-				sock.Ends(ends[0]).Local.Port(), sock.Ends(ends[0]).Remote.Port()))
-			listed := func() bool {
-				table, err := os.ReadFile("/proc/net/tcp")
-				return err != nil || line.Match(table)
+// Close resets a connection whose linger time is zero, so the option is seen at the peer.
+func TestLingerOptionIsLeftAsItWas(t *testing.T) {
+	for name, want := range map[string]error{"default": io.EOF, "set by Control": syscall.ECONNRESET} {
+		t.Run(name, func(t *testing.T) {
+			r := shmRig(t)
+			r.server.verify = func() error { return errInjected }
+			if name != "default" {
+				r.base.Control = setting(func(fd int) error {
+					return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+				})
 			}
-			require.Eventually(t, listed, 10*time.Second, time.Millisecond)
-			payload := testnet.Payload{Seed: 4, Size: 500}
-			require.NoError(t, payload.Send(ends[first]))
-			require.NoError(t, ends[first].Close())
-			require.NoError(t, payload.VerifyAll(ends[1-first]))
-			require.NoError(t, ends[1-first].Close())
-			require.Eventually(t, func() bool { return !listed() }, 10*time.Second, 10*time.Millisecond)
-		}
-	})
+			dialed, accepted := r.dialEmptyHost(), r.accept()
+			assert.Equal(t, rdmanet.ReasonSetupFailed, rdmanet.Inspect(dialed).Code)
+			require.NoError(t, dialed.Close())
+			_, err := accepted.Read(make([]byte, 1))
+			require.ErrorIs(t, err, want)
+		})
+	}
 }

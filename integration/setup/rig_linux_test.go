@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"os"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -14,135 +16,179 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/go-rdma/rdma/fallback"
-	"github.com/go-rdma/rdma/internal/fabric"
-	"github.com/go-rdma/rdma/internal/link/shm"
-	"github.com/go-rdma/rdma/internal/testkit/sim"
-	"github.com/go-rdma/rdma/internal/testkit/lab"
-	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/link/rdma"
+	"github.com/go-rdma/rdma/internal/link/shm"
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/internal/transport"
+	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/listener"
 	"github.com/go-rdma/rdma/rdmanet"
-	"github.com/go-rdma/rdma/ringbuf"
 )
 
 func TestMain(m *testing.M) {
-	lab.Main(m, map[string]lab.Role{"squat": squatRole, "announce": announceRole, "echo": echoRole})
+	lab.Main(m, map[string]lab.Role{"squat": squatRole, "call": callRole, "echo": echoRole})
 }
 
 // brief is a set-up timeout that a test means to run into.
 const brief = 300 * time.Millisecond
 
-// side is a fabric whose sessions a test can disturb. Set the fields before the
-// session begins.
+var (
+	loopback    = sock.Loopback(true)
+	errInjected = errors.New("injected fault")
+)
+
+// side stands for a process, whose sessions a test can disturb. Set the fields before
+// the session begins.
 type side struct {
-	fabric.Fabric
+	link.Transport
+	engine   *peer.Engine
 	settings *settings.Settings
-	knocks   atomic.Int32
+	device   *sim.Device // nil on shared memory
 
-	redirect func(*fabric.Target)
-	// send sees the nth message of a session, from 1, before it goes.
-	send func(nth int, m *fabric.Message) error
-	// deafAt makes the nth Receive wait until its context ends.
-	deafAt                int
-	reserveErr, attachErr error
-	// checkRoute replaces the verdict on a connection's route.
-	checkRoute func() error
+	dials, links atomic.Int32 // at doors, and made
+	// foreign hides from the server that a dial is its own process's.
+	foreign  bool
+	redirect func(*link.Address)
+	// send sees each message before it goes, and reports whether it does.
+	send func(*wire.Message) bool
+	// receive sees each message before the engine does, and may block.
+	receive func(wire.Message)
+	linkErr error
+	// verify replaces the verdict on a connection's peer and route.
+	verify func() error
 }
 
-func (s *side) Knock(ctx context.Context, t fabric.Target, config *settings.Settings) (fabric.Session, error) {
-	s.knocks.Add(1)
+func newSide(t link.Transport) *side {
+	s := &side{Transport: t, settings: testnet.SimSettings()}
+	s.engine, s.settings.Transports = testnet.Engine(s), transport.All
+	s.engine.Timing.Idle = 100 * time.Millisecond
+	return s
+}
+
+// pinned returns the memory that an RDMA side holds.
+func (s *side) pinned() (used settings.Size) {
+	if t, ok := s.Transport.(*rdma.Transport); ok {
+		used, _ = t.Budget.Usage()
+	}
+	return used
+}
+
+func (s *side) Locate(raw syscall.RawConn, t sock.Target, config *settings.Settings) (link.Address, error) {
+	door, err := s.Transport.Locate(raw, t, config)
 	if s.redirect != nil {
-		s.redirect(&t)
+		s.redirect(&door)
 	}
-	inner, err := s.Fabric.Knock(ctx, t, config)
-	if err != nil {
-		return nil, err
-	}
-	return &session{Session: inner, side: s}, nil
+	return door, err
 }
 
-func (s *side) Open(b fabric.Binding, config *settings.Settings) (fabric.Door, error) {
-	inner, err := s.Fabric.Open(b, config)
+func (s *side) Dial(ctx context.Context, door link.Address, intro wire.Intro, config *settings.Settings) (*link.Session, error) {
+	if s.dials.Add(1); s.foreign {
+		intro.Process++
+	}
+	return s.wrap(s.Transport.Dial(ctx, door, intro, config))
+}
+
+func (s *side) Listen(b sock.Binding, config *settings.Settings) (link.Door, error) {
+	inner, err := s.Transport.Listen(b, config)
 	if err != nil {
 		return nil, err
 	}
 	return door{inner, s}, nil
 }
 
+func (s *side) wrap(session *link.Session, err error) (*link.Session, error) {
+	if err == nil {
+		session.Channel = channel{session.Channel, s}
+	}
+	return session, err
+}
+
 type door struct {
-	fabric.Door
+	link.Door
 	side *side
 }
 
-func (d door) Accept() (fabric.Session, error) {
+func (d door) Accept() (link.Request, error) {
 	inner, err := d.Door.Accept()
-	if err != nil {
-		return nil, err
+	return request{inner, d.side}, err
+}
+
+type request struct {
+	link.Request
+	side *side
+}
+
+func (r request) Accept(ctx context.Context) (*link.Session, error) {
+	return r.side.wrap(r.Request.Accept(ctx))
+}
+
+type channel struct {
+	link.Channel
+	side *side
+}
+
+func (c channel) Send(messages ...wire.Message) {
+	for _, m := range messages {
+		if c.side.foreign {
+			m.Process++
+		}
+		if c.side.send == nil || c.side.send(&m) {
+			c.Channel.Send(m)
+		}
 	}
-	return &session{Session: inner, side: d.side}, nil
 }
 
-type session struct {
-	fabric.Session
-	side           *side
-	sent, received int
-}
-
-func (s *session) tamper(m *fabric.Message) error {
-	if s.sent++; s.side.send != nil {
-		return s.side.send(s.sent, m)
+func (c channel) Receive(ctx context.Context) (wire.Message, error) {
+	m, err := c.Channel.Receive(ctx)
+	if err == nil && c.side.receive != nil {
+		c.side.receive(m)
 	}
-	return nil
+	return m, err
 }
 
-func (s *session) Send(ctx context.Context, m *fabric.Message) error {
-	if err := s.tamper(m); err != nil {
-		return err
+func (c channel) VerifyPeer(tcp *net.TCPConn, s *settings.Settings) error {
+	if c.side.verify != nil {
+		return c.side.verify()
 	}
-	return s.Session.Send(ctx, m)
+	return c.Channel.VerifyPeer(tcp, s)
 }
 
-func (s *session) Grant(ctx context.Context, m *fabric.Message) error {
-	if err := s.tamper(m); err != nil {
-		return err
+func (c channel) OfferLink(spec link.Spec) (wire.Token, func(context.Context) (*link.Link, error), error) {
+	if c.side.linkErr != nil {
+		return wire.Token{}, nil, c.side.linkErr
 	}
-	return s.Session.Grant(ctx, m)
+	c.side.links.Add(1)
+	return c.Channel.OfferLink(spec)
 }
 
-func (s *session) Receive(ctx context.Context, m *fabric.Message) error {
-	if s.received++; s.received == s.side.deafAt {
-		<-ctx.Done()
-		return ctx.Err()
+func (c channel) JoinLink(ctx context.Context, spec link.Spec, token wire.Token, port uint16) (*link.Link, error) {
+	if c.side.linkErr != nil {
+		return nil, c.side.linkErr
 	}
-	return s.Session.Receive(ctx, m)
+	c.side.links.Add(1)
+	return c.Channel.JoinLink(ctx, spec, token, port)
 }
 
-func (s *session) Reserve(size ringbuf.Size) error {
-	if s.side.reserveErr != nil {
-		return s.side.reserveErr
+// holdAt makes a side stand still at each message of a kind, until resume is called.
+func (s *side) holdAt(t *testing.T, kind wire.Kind) (resume func()) {
+	ctx, resume := context.WithCancel(t.Context())
+	s.receive = func(m wire.Message) {
+		if m.Kind == kind {
+			<-ctx.Done()
+		}
 	}
-	return s.Session.Reserve(size)
+	return resume
 }
 
-func (s *session) CheckRoute(tcp *net.TCPConn) error {
-	if s.side.checkRoute != nil {
-		return s.side.checkRoute()
-	}
-	return s.Session.CheckRoute(tcp)
-}
-
-func (s *session) Attach() error {
-	if s.side.attachErr != nil {
-		return s.side.attachErr
-	}
-	return s.Session.Attach()
-}
-
-// rig is a dialer and a listener on one kind of fabric.
+// rig is a dialer and a listener on one transport.
 type rig struct {
 	t              *testing.T
 	client, server *side
@@ -152,19 +198,15 @@ type rig struct {
 	listener       *listener.Listener
 }
 
-func newRig(t *testing.T, client, server fabric.Fabric) *rig {
-	r := &rig{t: t, client: &side{Fabric: client}, server: &side{Fabric: server}}
-	for _, s := range []*side{r.client, r.server} {
-		s.settings = testnet.SimSettings()
-		s.settings.Transports = transport.All
-	}
-	r.dialer = &fallback.Dialer{Fabrics: []fabric.Fabric{r.client}, Ledger: ledger.Process}
+func newRig(t *testing.T, client, server link.Transport) *rig {
+	r := &rig{t: t, client: newSide(client), server: newSide(server)}
+	r.dialer = &fallback.Dialer{Engine: r.client.engine}
 	return r
 }
 
 func shmRig(t *testing.T) *rig {
 	leak.Check(t)
-	return newRig(t, shm.Fabric{}, shm.Fabric{})
+	return newRig(t, shm.Transport{}, shm.Transport{})
 }
 
 func simRig(t *testing.T) *rig { return simRigWith(t, sim.Seeded(uint64(len(t.Name())))) }
@@ -172,9 +214,23 @@ func simRig(t *testing.T) *rig { return simRigWith(t, sim.Seeded(uint64(len(t.Na
 func simRigWith(t *testing.T, config sim.Config) *rig {
 	leak.Check(t)
 	network := sim.Start(t, config)
-	r := newRig(t, testnet.SimTransport(network.NewDevice()), testnet.SimTransport(network.NewDevice()))
-	r.network = network
+	client, server := network.NewDevice(), network.NewDevice()
+	r := newRig(t, testnet.SimTransport(client), testnet.SimTransport(server))
+	r.network, r.client.device, r.server.device = network, client, server
 	return r
+}
+
+// asAProgram makes the client another process than the server, with default patience.
+func (r *rig) asAProgram() { r.client.foreign, r.client.settings.AwaitSetup = true, false }
+
+// another returns a rig with the same listener and a client of its own.
+func (r *rig) another() *rig {
+	other := newRig(r.t, shm.Transport{}, nil)
+	if r.network != nil {
+		other = newRig(r.t, testnet.SimTransport(r.network.NewDevice()), nil)
+	}
+	other.server, other.network, other.listener = r.server, r.network, r.listener
+	return other
 }
 
 func onBothFabrics(t *testing.T, test func(*testing.T, *rig)) {
@@ -189,9 +245,7 @@ func (r *rig) listenWith(lc *net.ListenConfig) { r.listenAt(lc, "127.0.0.1:0") }
 func (r *rig) listenAt(lc *net.ListenConfig, address string) {
 	l, err := lc.Listen(r.t.Context(), "tcp", address)
 	require.NoError(r.t, err)
-	r.listener = listener.New(l.(*net.TCPListener), listener.Config{
-		Fabrics: []fabric.Fabric{r.server}, Settings: r.server.settings, Ledger: ledger.Process,
-	})
+	r.listener = listener.New(l.(*net.TCPListener), r.server.engine, r.server.settings)
 	r.t.Cleanup(func() { _ = r.listener.Close() })
 }
 
@@ -231,7 +285,7 @@ func (r *rig) requireWorks(dialed net.Conn) (client, server rdmanet.Info) {
 func (r *rig) requireAccelerated() {
 	r.t.Helper()
 	client, server := r.connect()
-	require.Equal(r.t, r.client.Transport().String(), client.Transport.String(), client.Reason)
+	require.Equal(r.t, r.client.Kind().String(), client.Transport.String(), client.Reason)
 	require.Equal(r.t, client.Transport, server.Transport, server.Reason)
 }
 
@@ -250,20 +304,58 @@ func (r *rig) requireNothingToAccept() {
 	require.ErrorIs(r.t, err, os.ErrDeadlineExceeded)
 }
 
-// knock opens a session by hand.
-func (r *rig) knock() fabric.Session {
+func (r *rig) address() string { return r.listener.Addr().String() }
+
+func (r *rig) dialPlain() net.Conn { return r.keep(net.Dial("tcp", r.address())) }
+
+// askForSession goes to the listener's door by hand, in the name of a connection.
+func (r *rig) askForSession(ctx context.Context, ends wire.Ends) (*link.Session, error) {
+	door := link.Address{Remote: sock.AddrPort(r.listener.Addr())}
+	return r.client.Transport.Dial(ctx, door, wire.Intro{Kind: wire.Call, Ends: ends}, r.client.settings)
+}
+
+// session is askForSession for one that must be granted. It lasts until the test ends.
+func (r *rig) session(ends wire.Ends) *link.Session {
 	r.t.Helper()
-	route, err := sock.Route(sock.AddrPort(r.listener.Addr()))
+	s, err := r.askForSession(r.t.Context(), ends)
 	require.NoError(r.t, err)
-	s, err := r.client.Knock(r.t.Context(), route, r.client.settings)
-	require.NoError(r.t, err)
+	r.t.Cleanup(s.Close)
 	return s
 }
 
-// announceAndConnect does a dialer's first steps by hand, and no more.
-func (r *rig) announceAndConnect() net.Conn {
+func receive(t *testing.T, s *link.Session) (wire.Message, error) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
+	defer cancel()
+	m, err := s.Receive(ctx)
+	require.NoError(t, ctx.Err())
+	return m, err
+}
+
+// nowhere names a connection to the listener that nobody has made.
+func (r *rig) nowhere(port uint16) wire.Ends {
+	return wire.Ends{Local: netip.AddrPortFrom(loopback, port), Remote: sock.AddrPort(r.listener.Addr())}
+}
+
+func eventually(t *testing.T, what string, condition func() bool) {
+	t.Helper()
+	require.Eventually(t, condition, testnet.Patience/3, time.Millisecond, what)
+}
+
+// requireCarried sends from one end to the other until a link has carried some of it.
+func (r *rig) requireCarried(from, to net.Conn) {
 	r.t.Helper()
-	return r.connectAfter(func(ends fabric.Ends) { r.announce(ends) })
+	carried := func() uint64 { return ledger.Process.Totals().Transports[r.client.Kind()].Read }
+	before, deadline := carried(), time.Now().Add(testnet.Patience/3)
+	require.NoError(r.t, to.SetReadDeadline(deadline))
+	for seed := uint64(0); carried() == before; seed++ {
+		payload := testnet.Payload{Seed: seed, Size: 100}
+		require.NoError(r.t, errors.Join(payload.Send(from), payload.Verify(to)), "%+v", rdmanet.Inspect(from))
+		time.Sleep(time.Millisecond)
+	}
+	for _, c := range []net.Conn{from, to} {
+		eventually(r.t, "the link shows", func() bool { return rdmanet.Inspect(c).Transport.String() == r.client.Kind().String() })
+	}
 }
 
 // requireExchange sends a whole stream each way.

@@ -7,44 +7,49 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/fabric"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/shm"
-	"github.com/go-rdma/rdma/internal/handshake"
-	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
+	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
 const otherUser = 54321
 
-// squatRole holds the door of a TCP port that is not its own, and answers one
-// dialer as a listener would. It prints the kind of the dialer's second message.
+// squatRole holds the door of a TCP port that is not its own, and answers one dialer as
+// a listener would. It prints the code that it is declined with.
 func squatRole(args []string) error {
 	ctx := context.Background()
-	d, err := shm.Fabric{}.Open(fabric.Binding{Addr: netip.MustParseAddrPort(args[0])}, testnet.SimSettings())
+	d, err := shm.Transport{}.Listen(sock.Binding{Addr: netip.MustParseAddrPort(args[0])}, nil)
 	if err != nil {
 		return err
 	}
 	fmt.Println("open")
-	s, err := d.Accept()
+	r, err := d.Accept()
 	if err != nil {
 		return err
 	}
-	var m fabric.Message
-	err = s.Receive(ctx, &m)
-	for _, kind := range []byte{2, 4} { // ack, seen
-		m[5] = kind
-		err = errors.Join(err, s.Send(ctx, &m))
+	s, err := r.Accept(ctx)
+	for err == nil {
+		var m wire.Message
+		switch m, err = s.Receive(ctx); m.Kind {
+		case wire.Hint:
+			s.Send(wire.Message{Kind: wire.Noted, Call: m.Call})
+		case wire.Call:
+			s.Send(wire.Message{Kind: wire.Answer, Call: m.Call, Ring: m.Ring, Flags: m.Flags})
+		case wire.Decline:
+			fmt.Println(m.Code)
+			return nil
+		default:
+		}
 	}
-	err = errors.Join(err, s.Receive(ctx, &m))
-	fmt.Println(m[5])
 	return err
 }
 
@@ -61,31 +66,32 @@ func TestAnotherUserCannotPoseAsTheServer(t *testing.T) {
 	defer l.Close()
 	c := r.dial(l.Addr().String())
 	assert.Equal(t, rdmanet.ReasonUntrusted, rdmanet.Inspect(c).Code)
-	assert.Equal(t, "5", squatter.Line(t), "want a withdraw")
+	assert.Equal(t, "untrusted", squatter.Line(t))
 	requireExchange(t, c, r.keep(l.Accept()))
 }
 
-// announceRole announces a connection that is not its own.
-func announceRole(args []string) error {
-	ends := fabric.Ends{Local: netip.MustParseAddrPort(args[0]), Remote: netip.MustParseAddrPort(args[1])}
-	s, err := shm.Fabric{}.Knock(context.Background(), fabric.Target{Addr: ends.Remote, Local: true}, testnet.SimSettings())
-	if err == nil {
-		err = handshake.NewOffer(s, ends).Announce(context.Background())
+// callRole calls for a connection that is not its own, and prints the code of the reply.
+func callRole(args []string) error {
+	ends := wire.Ends{Local: netip.MustParseAddrPort(args[0]), Remote: netip.MustParseAddrPort(args[1])}
+	s, err := shm.Transport{}.Dial(context.Background(), link.Address{Remote: ends.Remote}, wire.Intro{}, nil)
+	if err != nil {
+		return err
 	}
-	fmt.Println(err)
-	_, err = io.Copy(io.Discard, os.Stdin)
-	return errors.Join(err, s.Send(context.Background(), new(fabric.Message)))
+	s.Send(wire.Message{Kind: wire.Call, Call: 1, Ends: ends, Ring: 4096, Flags: wire.InDial | wire.Urgent})
+	m, err := s.Receive(context.Background())
+	fmt.Println(m.Code)
+	return err
 }
 
-func TestAnotherUserCannotHoldUpAPlainClient(t *testing.T) {
+func TestAnotherUserCannotPoseAsTheClient(t *testing.T) {
 	r := shmRig(t)
 	r.listen()
-	c := r.connectAfter(func(ends fabric.Ends) {
-		args := []string{ends.Local.String(), ends.Remote.String()}
-		require.Equal(t, "<nil>", lab.Loopback().Start(t, "announce", lab.Options{Args: args, User: otherUser}).Line(t))
-	})
-	_, server := r.requireWorks(c) // which accepts before the client has written
+	c := r.dialPlain()
+	args := []string{c.LocalAddr().String(), c.RemoteAddr().String()}
+	require.Equal(t, "untrusted", lab.Loopback().Start(t, "call", lab.Options{Args: args, User: otherUser}).Line(t))
+	_, server := r.requireWorks(c)
 	assert.Equal(t, rdmanet.ReasonUntrusted, server.Code)
+	assert.Zero(t, r.server.links.Load())
 }
 
 func echoRole([]string) error {

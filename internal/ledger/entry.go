@@ -33,8 +33,8 @@ type Traffic struct{ Read, Written uint64 }
 type Stream interface {
 	// Traffic is by the way that the bytes took.
 	Traffic() [transport.Count]Traffic
-	// Drain starts to move the stream to TCP if it is on the transport, and reports that.
-	Drain(transport.Kind) bool
+	// Drain starts to move the stream to TCP if it is on the transport.
+	Drain(transport.Kind)
 }
 
 // Entry is one connection's line in the ledger. The ledger's lock guards it.

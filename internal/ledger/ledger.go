@@ -5,7 +5,6 @@ package ledger
 import (
 	"maps"
 	"net"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -51,14 +50,19 @@ func (l *Ledger) Drained(kind transport.Kind) *reason.Error {
 // Drain keeps connections off a transport, starts to move those that are on it, and
 // returns their number.
 func (l *Ledger) Drain(kind transport.Kind) (n int) {
-	l.drained[kind].Store(true)
 	l.mu.Lock()
+	l.drained[kind].Store(true)
 	streams := make([]Stream, 0, len(l.open))
 	for e := range l.open {
-		streams = append(streams, e.stream)
+		if streams = append(streams, e.stream); e.status.Transport == kind {
+			n++
+		}
 	}
 	l.mu.Unlock()
-	return len(slices.DeleteFunc(streams, func(s Stream) bool { return !s.Drain(kind) }))
+	for _, s := range streams {
+		s.Drain(kind)
+	}
+	return n
 }
 
 // Resume lets connections use a transport again.

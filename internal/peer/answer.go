@@ -11,6 +11,7 @@ import (
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
@@ -21,9 +22,10 @@ const maxEarly = 4096
 // earlyCall is a call, or the request for a session, that has come before its
 // connection was accepted.
 type earlyCall struct {
-	doors *Doors
-	ends  wire.Ends
-	timer *time.Timer
+	doors  *Doors
+	ends   wire.Ends
+	timer  *time.Timer
+	urgent bool
 
 	peer    *Peer
 	message wire.Message
@@ -44,16 +46,22 @@ func (d *Doors) Accepted(s Stream, tcp *net.TCPConn) *Member {
 func (m *Member) Start() {
 	e := m.engine
 	e.mu.Lock()
-	e.accepted.put(m.ends, m)
 	calls := e.early[m.ends]
-	delete(e.early, m.ends)
-	e.waiting -= len(calls)
+	if contested := len(calls) > 0 || e.accepted[m.ends] != nil; contested && m.isOver() {
+		calls = nil
+	} else {
+		e.accepted.put(m.ends, m)
+		delete(e.early, m.ends)
+	}
+	for _, c := range calls {
+		c.stopWaiting()
+	}
 	if len(calls) == 0 {
 		m.doors.awaitHints(m)
 	}
 	e.unlock()
 	for _, c := range calls {
-		if c.timer.Stop(); c.request != nil {
+		if c.request != nil {
 			c.doors.admit(c.transport, c.request, m)
 			continue
 		}
@@ -65,12 +73,26 @@ func (m *Member) Start() {
 	}
 }
 
+// isOver reports whether the kernel has let go of the connection. Its addresses may then
+// be a later one's, whose marker must not be expected here.
+func (m *Member) isOver() bool { return sock.HealthOf(m.tcp).Closed }
+
+// holder returns the accepted connection that a call names, if there is one.
+func (e *Engine) holder(ends wire.Ends) *Member {
+	if m := e.accepted[ends]; m != nil && !m.isOver() {
+		return m
+	}
+	return nil
+}
+
 // keepEarly has a call wait for its connection, or returns the code to refuse it with.
 func (e *Engine) keepEarly(c *earlyCall, flags wire.Flags, process wire.ProcessID) reason.Code {
 	d := c.doors
 	switch {
 	case flags&wire.Again != 0 || d.closed || d.listener == nil:
 		return reason.NotSeen
+	case flags&wire.InDial == 0 && e.accepted[c.ends] != nil:
+		return errPeerClosed.Code // both ends have finished with it
 	case e.waiting >= maxEarly:
 		return reason.Busy
 	}
@@ -79,13 +101,36 @@ func (e *Engine) keepEarly(c *earlyCall, flags wire.Flags, process wire.ProcessI
 	c.timer = e.in(patience*d.settings.SetupTimeout, func() {
 		e.dropEarlyAt(c.ends, func(other *earlyCall) bool { return other == c }, reason.NotSeen)
 	})
-	if flags&wire.Urgent != 0 || process == thisProcess {
-		go d.listener.TakeEarly(func() (wanted bool) {
-			e.do(func() { wanted = slices.Contains(e.early[c.ends], c) })
+	if c.urgent = flags&wire.Urgent != 0 || process == thisProcess; c.urgent {
+		d.urgent++
+		if d.retake = true; !d.taking {
+			d.taking = true
+			go d.takeEarly()
+		}
+	}
+	return ""
+}
+
+func (c *earlyCall) stopWaiting() {
+	c.timer.Stop()
+	if c.doors.engine.waiting--; c.urgent {
+		c.doors.urgent--
+	}
+}
+
+// takeEarly has the listener take connections until it has those of the urgent calls,
+// or the kernel has no more.
+func (d *Doors) takeEarly() {
+	for {
+		var again bool
+		if d.engine.do(func() { again, d.taking, d.retake = d.retake, d.retake, false }); !again {
+			return
+		}
+		d.listener.TakeEarly(func() (wanted bool) {
+			d.engine.do(func() { wanted = d.urgent > 0 })
 			return wanted
 		})
 	}
-	return ""
 }
 
 // dropEarly ends the early calls that match, and tells their clients unless code is empty.
@@ -100,9 +145,7 @@ func (e *Engine) dropEarlyAt(ends wire.Ends, match func(*earlyCall) bool, code r
 		if !match(c) {
 			return false
 		}
-		c.timer.Stop()
-		e.waiting--
-		if c.request != nil {
+		if c.stopWaiting(); c.request != nil {
 			go c.request.Reject(code)
 			return true
 		}
@@ -122,7 +165,7 @@ func (e *Engine) dropEarlyAt(ends wire.Ends, match func(*earlyCall) bool, code r
 func (d *Doors) onRequest(t link.Transport, r link.Request) {
 	e, intro := d.engine, r.Intro()
 	if intro.Kind == 0 {
-		d.accept(t, r, nil)
+		d.accept(context.Background(), t, r, nil)
 		return
 	}
 	var m *Member
@@ -131,10 +174,10 @@ func (d *Doors) onRequest(t link.Transport, r link.Request) {
 		switch ends := intro.Ends.Reversed(); {
 		case intro.Kind == wire.Hint:
 			code = cmp.Or(d.note(t, &hint{process: intro.Process, call: intro.Call}), reason.NotSeen)
-		case e.accepted[ends] != nil:
-			m = e.accepted[ends]
 		default:
-			code = e.keepEarly(&earlyCall{doors: d, ends: ends, transport: t, request: r}, intro.Flags, intro.Process)
+			if m = e.holder(ends); m == nil {
+				code = e.keepEarly(&earlyCall{doors: d, ends: ends, transport: t, request: r}, intro.Flags, intro.Process)
+			}
 		}
 	})
 	if m != nil {
@@ -154,7 +197,7 @@ func (d *Doors) admit(t link.Transport, r link.Request, m *Member) {
 		}
 		if why != nil {
 			r.Reject(why.Code)
-		} else if why = d.accept(t, r, m); why == nil {
+		} else if why = d.accept(m.newAdmission(), t, r, m); why == nil {
 			return
 		}
 		d.engine.do(func() {
@@ -164,10 +207,34 @@ func (d *Doors) admit(t link.Transport, r link.Request, m *Member) {
 	}()
 }
 
-// accept makes a session. m is the connection that it is for, if it says.
-func (d *Doors) accept(t link.Transport, r link.Request, m *Member) *reason.Error {
+// admission is the session that was last asked for in a connection's name. Each ends the
+// one before it unless streams use that, so a connection pins one idle session at most.
+type admission struct {
+	cancel context.CancelFunc
+	peer   *Peer // once it is made
+}
+
+var errReplaced = reason.New(reason.SetupFailed, "the client asked for another session")
+
+func (m *Member) newAdmission() (ctx context.Context) {
+	m.engine.do(func() {
+		last := m.admission
+		if last.cancel != nil {
+			last.cancel()
+		}
+		if last.peer != nil && last.peer.users == 0 {
+			last.peer.close(errReplaced)
+		}
+		m.admission = admission{}
+		ctx, m.admission.cancel = context.WithCancel(context.Background())
+	})
+	return ctx
+}
+
+// accept makes a session, unless admitted ends. m is the connection that it is for, if it says.
+func (d *Doors) accept(admitted context.Context, t link.Transport, r link.Request, m *Member) *reason.Error {
 	e := d.engine
-	ctx, cancel := context.WithTimeout(context.Background(), patience*d.settings.SetupTimeout)
+	ctx, cancel := context.WithTimeout(admitted, patience*d.settings.SetupTimeout)
 	defer cancel()
 	session, err := r.Accept(ctx)
 	if err != nil {
@@ -187,13 +254,21 @@ func (d *Doors) accept(t link.Transport, r link.Request, m *Member) *reason.Erro
 		d.peers.put(p, struct{}{})
 		p.use()
 		p.release()
+		if admitted.Err() != nil {
+			p.close(errReplaced)
+		} else if m != nil {
+			m.admission.peer = p
+		}
 	})
 	return nil
 }
 
+// isClaimed reports whether a call for an accepted connection has been answered.
+func (m *Member) isClaimed() bool { return m.secret != wire.Token{} }
+
 // blame gives the reason for TCP to a connection that has not been answered for.
 func (m *Member) blame(why *reason.Error) {
-	if m.agreed {
+	if m.isClaimed() {
 		return
 	}
 	if m.why = why; m.decided {
@@ -203,6 +278,9 @@ func (m *Member) blame(why *reason.Error) {
 
 func (p *Peer) onHint(m wire.Message) bool {
 	reply := wire.Message{Kind: wire.Noted, Call: m.Call}
+	if m.Call == 0 {
+		return false
+	}
 	if reply.Code = p.doors.note(p.transport, &hint{peer: p, process: m.Process, call: m.Call}); reply.Code != "" {
 		reply.Kind = wire.Decline
 	}
@@ -211,14 +289,14 @@ func (p *Peer) onHint(m wire.Message) bool {
 	}
 	p.idleSince, p.heard = time.Now(), true
 	p.send(reply)
-	return m.Call != 0
+	return true
 }
 
 func (p *Peer) onCall(call wire.Message) {
 	e, ends := p.engine, call.Ends.Reversed()
 	var m *Member
 	e.do(func() {
-		if m, p.heard = e.accepted[ends], true; m != nil || p.err != nil {
+		if m, p.heard = e.holder(ends), true; m != nil || p.err != nil {
 			return
 		}
 		if code := e.keepEarly(&earlyCall{doors: p.doors, ends: ends, peer: p, message: call}, call.Flags, call.Process); code != "" {
@@ -245,7 +323,7 @@ func (p *Peer) answer(m *Member, call wire.Message) {
 		why = peersReason(call.Code)
 	} else if !m.settings.Transports.Has(p.transport.Kind()) {
 		why = errSwitchedOff
-	} else if err := p.session.VerifyPeer(m.tcp, m.settings); err != nil {
+	} else if err := m.verifyPeer(p); err != nil {
 		why = reason.Of(err)
 	}
 	e, again := p.engine, call.Flags&wire.Again != 0
@@ -259,7 +337,7 @@ func (p *Peer) answer(m *Member, call wire.Message) {
 	case why != nil:
 	case again && (!m.verified || !call.Token.Equal(m.secret.Hash(wire.ClientAgain, p.session.Identity, nil))):
 		why = errStranger
-	case !again && m.agreed, call.Call == 0, p.members[call.Call] != nil:
+	case !again && m.isClaimed(), call.Call == 0, p.members[call.Call] != nil:
 		why = errTaken
 	}
 	if why != nil {
@@ -289,7 +367,7 @@ func (m *Member) answerCall(call wire.Message) {
 		return
 	}
 	answer.Token, answer.Proof = wire.NewToken(), wire.NewToken()
-	m.agreed, m.secret = true, call.Token.Hash(wire.ForSecret, answer.Token[:])
+	m.secret = call.Token.Hash(wire.ForSecret, answer.Token[:])
 	if call.Flags&wire.InDial != 0 {
 		m.stream.Apply(func(s *path.Stream) { m.lone = s.Reader.Expect(0, m.markerHash(answer.Proof)) })
 	}

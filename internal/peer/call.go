@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-rdma/rdma/internal/ledger"
@@ -14,6 +15,7 @@ import (
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
@@ -38,8 +40,9 @@ func keyOf(t link.Transport, a link.Address, s *settings.Settings) doorKey {
 // contact is one dial's try to make the first session through a door. Other dials wait
 // for it, and share a failure that is the door's.
 type contact struct {
-	done chan struct{}
-	err  error
+	done  chan struct{}
+	err   error
+	noted atomic.Bool // the door has answered, and the session waits for its connection
 }
 
 // Hint is a dial that a door has been told of. It ends with Call or Cancel.
@@ -49,9 +52,12 @@ type Hint struct {
 	key       doorKey
 	settings  *settings.Settings
 	call      wire.CallID
-	noted     bool // the server has answered it
 
-	// One of these is set.
+	replied chan struct{}
+	reply   wire.Kind // Noted, Decline, or zero
+	refusal wire.Message
+
+	// At most one of these is set.
 	peer    *Peer    // which the hint uses
 	contact *contact // which it leads
 }
@@ -81,36 +87,48 @@ var errCrowded = reason.New(reason.Busy, "other dials to the same server took up
 
 // reach finds the door's peer or makes it, unless the door takes only a hint for now.
 func (h *Hint) reach(ctx context.Context) (fresh bool, err error) {
-	e := h.engine
-	for h.contact == nil {
-		e.mu.Lock()
-		other := e.contacts[h.key]
-		if h.peer = e.peers[h.key]; h.peer != nil {
-			h.peer.use()
-			e.unlock()
-			return false, nil
-		}
-		if other == nil {
-			h.contact = &contact{done: make(chan struct{})}
-			e.contacts.put(h.key, h.contact)
-		}
-		if e.unlock(); other != nil {
-			select {
-			case <-other.done:
-			case <-ctx.Done():
-				return false, errCrowded
-			}
-			if other.err != nil {
-				return false, other.err
-			}
-		}
+	if other, err := h.findPeer(ctx); other != nil && other.noted.Load() {
+		h.reply = wire.Noted // the server is slow to accept, so the call waits on
+		return false, nil
+	} else if h.contact == nil {
+		return false, err
 	}
 	session, err := h.transport.Dial(ctx, h.key.address, wire.Intro{Kind: wire.Hint, Process: thisProcess, Call: h.call}, h.settings)
-	if h.noted = err != nil && reason.Of(err).Code == reason.NotSeen; h.noted {
+	if err != nil && reason.Of(err).Code == reason.NotSeen {
+		h.reply = wire.Noted
+		h.contact.noted.Store(true)
 		return true, nil
 	}
 	h.endContact(session, err, err)
 	return true, err
+}
+
+// findPeer gives the hint the door's peer, or else the lead in making it. If ctx ends
+// first, it returns the contact that it was waiting for.
+func (h *Hint) findPeer(ctx context.Context) (*contact, error) {
+	for e := h.engine; h.peer == nil && h.contact == nil; {
+		var other *contact
+		e.do(func() {
+			if h.peer = e.peers[h.key]; h.peer != nil {
+				h.peer.use()
+			} else if other = e.contacts[h.key]; other == nil {
+				h.contact = &contact{done: make(chan struct{})}
+				e.contacts.put(h.key, h.contact)
+			}
+		})
+		if other == nil {
+			break
+		}
+		select {
+		case <-other.done:
+		case <-ctx.Done():
+			return other, errCrowded
+		}
+		if other.err != nil {
+			return nil, other.err
+		}
+	}
+	return nil, nil
 }
 
 // endContact takes the outcome of the first contact. Others share doorErr.
@@ -140,40 +158,51 @@ func (e *Engine) newClient(t link.Transport, session *link.Session, key doorKey,
 
 // tell sends the hint. stale says that another session may do better.
 func (h *Hint) tell(ctx context.Context) (stale bool, err error) {
-	p, reply := h.peer, make(chan struct{})
+	p := h.peer
+	h.replied, h.reply = make(chan struct{}), 0
 	h.engine.do(func() {
-		p.replies.put(h.call, reply)
+		p.hints.put(h.call, h)
 		p.send(wire.Message{Kind: wire.Hint, Call: h.call, Process: thisProcess})
 	})
 	select {
-	case <-reply:
-		h.noted = true
+	case <-h.replied:
 	case <-p.ctx.Done():
 	case <-ctx.Done():
 	}
 	h.engine.do(func() {
-		if m, declined := p.declined[h.call]; declined {
-			stale, err = m.Flags&wire.DoorClosed != 0, peersReason(m.Code)
+		if h.reply == wire.Decline {
+			stale, err = h.refusal.Flags&wire.DoorClosed != 0, peersReason(h.refusal.Code)
 		} else if p.err != nil {
 			stale, err = true, p.err
 		}
-		delete(p.replies, h.call)
-		delete(p.declined, h.call)
 	})
 	return stale, err
+}
+
+// onReply takes the server's answer to a hint, which may come after the call was made.
+func (p *Peer) onReply(reply wire.Message) {
+	if h := p.hints[reply.Call]; h != nil {
+		h.reply, h.refusal = reply.Kind, reply
+		close(h.replied)
+		delete(p.hints, reply.Call)
+	}
+	if m := p.members[reply.Call]; m != nil && !p.isServer() {
+		m.why = errNotSeen
+	}
 }
 
 // Cancel ends a hint whose dial has made no connection.
 func (h *Hint) Cancel() {
 	if h.contact != nil {
 		h.endContact(nil, context.Canceled, nil)
-		return
+	} else if p := h.peer; p != nil {
+		h.peer = nil
+		h.engine.do(func() {
+			delete(p.hints, h.call)
+			p.send(wire.Message{Kind: wire.Decline, Call: h.call})
+			p.release()
+		})
 	}
-	h.engine.do(func() {
-		h.peer.send(wire.Message{Kind: wire.Decline, Call: h.call})
-		h.peer.release()
-	})
-	h.peer = nil
 }
 
 var errSilentDoor = reason.New(reason.NoAnswer, "the server's door did not answer in time")
@@ -196,40 +225,55 @@ var errNotSeen = reason.New(reason.NotSeen, "the server did not answer for the c
 // Call names the connection to the door. It waits only if the session is still to be
 // made, which a server allows once it has accepted the connection.
 func (h *Hint) Call(m *Member) {
-	e := h.engine
-	e.do(func() {
-		if h.noted {
-			m.why = errNotSeen
-		}
-		m.decideSoon()
-	})
 	if h.peer == nil {
-		ctx, cancel := context.WithTimeout(context.Background(), patience*m.settings.SetupTimeout)
-		defer cancel()
-		e.do(func() {
-			if m.onClose = cancel; m.closed {
-				cancel()
-			}
-		})
-		session, err := h.transport.Dial(ctx, h.key.address, m.intro(), h.settings)
-		if h.endContact(session, err, nil); err != nil {
-			if ctx.Err() != nil {
-				err = errNotSeen
-			}
+		if err := h.awaitSession(m); err != nil {
 			m.StayOnTCP(reason.Of(err))
 			return
 		}
 	}
 	p := h.peer
 	err := m.checkBeforeCall(p)
-	e.do(func() {
+	h.engine.do(func() {
 		defer p.release()
+		if delete(p.hints, h.call); h.reply == wire.Noted {
+			m.why = errNotSeen
+		}
 		if m.closed {
 			p.send(wire.Message{Kind: wire.Decline, Call: h.call})
 		} else {
 			m.callPeer(p, h.call, err)
 		}
 	})
+}
+
+// awaitSession makes the door's first session, or waits for the dial that does.
+func (h *Hint) awaitSession(m *Member) error {
+	ctx, cancel := context.WithTimeout(context.Background(), patience*m.settings.SetupTimeout)
+	defer cancel()
+	h.engine.do(func() {
+		m.why = errNotSeen
+		m.decideSoon()
+		if m.onClose = cancel; m.closed {
+			cancel()
+		}
+	})
+	_, err := h.findPeer(ctx)
+	if h.contact != nil {
+		h.contact.noted.Store(true)
+		intro := m.intro()
+		h.engine.do(func() {
+			if m.inDial {
+				intro.Flags |= wire.InDial
+			}
+		})
+		var session *link.Session
+		session, err = h.transport.Dial(ctx, h.key.address, intro, h.settings)
+		h.endContact(session, err, nil)
+	}
+	if err != nil && ctx.Err() != nil {
+		return errNotSeen
+	}
+	return err
 }
 
 func (m *Member) intro() wire.Intro {
@@ -247,6 +291,17 @@ func (m *Member) checkBeforeCall(p *Peer) error {
 		return nil
 	}
 	return p.session.VerifyPeer(m.tcp, m.settings)
+}
+
+// verifyPeer does not blame a peer whose socket has no owner because it has been closed.
+func (m *Member) verifyPeer(p *Peer) error {
+	err := p.session.VerifyPeer(m.tcp, m.settings)
+	if errors.Is(err, sock.ErrNoOwner) {
+		if in := sock.InputOf(m.tcp); in.FIN || in.Reset {
+			return errPeerClosed
+		}
+	}
+	return err
 }
 
 // wish returns the size of ring that this side would like.
@@ -291,7 +346,7 @@ func (p *Peer) onAnswer(answer wire.Message) {
 	e.unlock()
 	var err error
 	if m != nil && p.session.OwnerChecked {
-		err = p.session.VerifyPeer(m.tcp, m.settings)
+		err = m.verifyPeer(p)
 	}
 	e.mu.Lock()
 	defer e.unlock()
@@ -326,7 +381,7 @@ func (m *Member) takeAnswer(answer wire.Message) bool {
 		}
 		return false
 	}
-	m.agreed, m.secret = true, m.secret.Hash(wire.ForSecret, answer.Token[:])
+	m.secret = m.secret.Hash(wire.ForSecret, answer.Token[:])
 	m.home = p.lastingDoor(uint16(answer.Count))
 	m.transport = p.transport
 	p.list(keyOf(p.transport, m.home, m.settings))

@@ -2,11 +2,13 @@ package peer
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/go-rdma/rdma/internal/ledger"
@@ -40,27 +42,47 @@ type Doors struct {
 	peers  table[*Peer, struct{}]
 	closed bool
 
+	urgent int  // early calls that cannot go on until their connections are taken
+	taking bool // a goroutine takes connections for them
+	retake bool // another has come since it began
+
 	key   doorKey // of a lasting door
 	holds int     // the same: by peers, and by streams that have had a link
 }
 
-// Listen opens the doors that can open now, and keeps trying the others.
+// Listen opens the doors that can open now. Start or Close follows.
 func (e *Engine) Listen(tcp *net.TCPListener, l Listener, s *settings.Settings) *Doors {
 	d := e.newDoors(l, s)
 	binding, err := sock.BindingOf(tcp)
 	for _, t := range e.Transports {
-		if s.Transports.Has(t.Kind()) {
-			d.doors = append(d.doors, &door{doors: d, transport: t, binding: binding})
+		if !s.Transports.Has(t.Kind()) {
+			continue
 		}
-	}
-	for _, door := range d.doors {
-		if err != nil {
-			door.setShut(reason.Of(err))
+		door := &door{doors: d, transport: t, binding: binding, barred: err != nil}
+		if d.doors = append(d.doors, door); door.barred {
+			door.whyShut.Store(reason.Of(err))
 		} else {
-			go door.keep(door.tryOpen())
+			door.tryOpen()
 		}
 	}
 	return d
+}
+
+// Taken reports whether a door is shut because something else has its port.
+func (d *Doors) Taken() bool {
+	return slices.ContainsFunc(d.doors, func(door *door) bool {
+		why := door.whyShut.Load()
+		return why != nil && errors.Is(why, syscall.EADDRINUSE)
+	})
+}
+
+// Start serves the open doors. It reports the others, and keeps trying them.
+func (d *Doors) Start() {
+	for _, door := range d.doors {
+		if door.report(); !door.barred {
+			go door.keep(door.open)
+		}
+	}
 }
 
 func (e *Engine) newDoors(l Listener, s *settings.Settings) *Doors {
@@ -130,14 +152,17 @@ func (d *Doors) close() {
 	d.shutIfDone()
 }
 
-// shutIfDone keeps the doors of a closed listener only while a connection that it has
-// accepted may be about to get its first session through one.
+// shutIfDone keeps the hints of a closed listener only while a connection that it has
+// accepted waits for one, and its doors only while that may need a first session.
 func (d *Doors) shutIfDone() {
-	if !d.closed || d.ctx.Err() != nil {
+	if !d.closed {
 		return
 	}
-	if slices.ContainsFunc(d.hints.undecided, func(m *Member) bool { return !m.decided }) &&
-		slices.ContainsFunc(d.hints.open, func(h *hint) bool { return h.peer == nil }) {
+	if !slices.ContainsFunc(d.hints.undecided, func(m *Member) bool { return !m.decided }) {
+		d.hints.drop(func(*hint) bool { return true })
+		d.hints.undecided = nil
+	}
+	if d.ctx.Err() != nil || slices.ContainsFunc(d.hints.open, func(h *hint) bool { return h.peer == nil }) {
 		return
 	}
 	d.shut()
@@ -184,6 +209,7 @@ type door struct {
 	doors     *Doors
 	transport link.Transport
 	binding   sock.Binding
+	barred    bool // by an option of the listener's socket
 	whyShut   atomic.Pointer[reason.Error]
 
 	opening sync.Mutex // held across Listen, so that close finds what it opens
@@ -199,11 +225,11 @@ func (d *door) tryOpen() link.Door {
 	}
 	open, err := d.transport.Listen(d.binding, d.doors.settings)
 	if err != nil {
-		d.setShut(reason.Of(err))
+		d.whyShut.Store(reason.Of(err))
 		return nil
 	}
 	d.open = open
-	d.setShut(nil)
+	d.whyShut.Store(nil)
 	return open
 }
 
@@ -211,6 +237,7 @@ func (d *door) keep(open link.Door) {
 	for pause := minReopen; ; pause = min(2*pause, maxReopen) {
 		if open != nil {
 			d.lose(d.serve(open))
+			d.report()
 			pause = minReopen
 		}
 		if why := d.whyShut.Load(); why != nil && (why.Code == reason.Unsupported || why.Code == reason.StaticBuild) {
@@ -221,6 +248,7 @@ func (d *door) keep(open link.Door) {
 			return
 		case <-time.After(pause):
 			open = d.tryOpen()
+			d.report()
 		}
 	}
 }
@@ -242,7 +270,7 @@ func (d *door) lose(err error) {
 	if d.open != nil {
 		d.open.Close()
 		d.open = nil
-		d.setShut(reason.Of(err))
+		d.whyShut.Store(reason.Of(err))
 	}
 }
 
@@ -262,8 +290,11 @@ func (d *door) name() ledger.Door {
 	return ledger.Door{Listener: d.doors.listener.Addr(), Transport: d.transport.Kind()}
 }
 
-func (d *door) setShut(why *reason.Error) {
-	if d.whyShut.Store(why); d.doors.listener != nil {
-		d.doors.engine.Ledger.SetDoor(d.name(), why)
+// report tells the ledger whether a listener's door is shut.
+func (d *door) report() {
+	d.opening.Lock()
+	defer d.opening.Unlock()
+	if d.doors.listener != nil && d.doors.ctx.Err() == nil {
+		d.doors.engine.Ledger.SetDoor(d.name(), d.whyShut.Load())
 	}
 }

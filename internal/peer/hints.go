@@ -40,6 +40,9 @@ func (d *Doors) note(t link.Transport, h *hint) reason.Code {
 	case len(d.hints.open) >= maxEarly:
 		return reason.Busy
 	}
+	if h.peer != nil {
+		h.peer.use() // the listener may close between the connection and its call
+	}
 	d.hints.last++
 	h.number, d.hints.open = d.hints.last, append(d.hints.open, h)
 	h.timer = d.engine.in(d.settings.SetupTimeout, func() { d.forget(func(other *hint) bool { return other == h }) })
@@ -53,18 +56,24 @@ func (d *Doors) forgetCall(call wire.Message) {
 // forget ends the hints that match, and decides the connections that waited only for those.
 func (d *Doors) forget(match func(*hint) bool) {
 	h := &d.hints
-	h.open = slices.DeleteFunc(h.open, func(h *hint) bool {
-		if !match(h) {
-			return false
-		}
-		h.timer.Stop()
-		return true
-	})
+	h.drop(match)
 	for len(h.undecided) > 0 && (len(h.open) == 0 || h.undecided[0].afterHint < h.open[0].number) {
 		h.undecided[0].decidePlain()
 		h.undecided[0], h.undecided = nil, h.undecided[1:]
 	}
 	d.shutIfDone()
+}
+
+func (all *hints) drop(match func(*hint) bool) {
+	all.open = slices.DeleteFunc(all.open, func(h *hint) bool {
+		if !match(h) {
+			return false
+		}
+		if h.timer.Stop(); h.peer != nil {
+			h.peer.release()
+		}
+		return true
+	})
 }
 
 func (d *Doors) awaitHints(m *Member) {

@@ -203,6 +203,7 @@ func (m *Member) verify() {
 		return
 	}
 	m.verified = true
+	m.keepPeer()
 	if m.trusted != nil {
 		close(m.trusted)
 	}

@@ -64,10 +64,10 @@ type Member struct {
 	peer  *Peer // kept while it is not bound, since a withdrawal may still come
 	call  wire.CallID
 	bound bool
+	kept  *Peer // see keepPeer
 
 	answered bool         // in the present call
 	secret   wire.Token   // of the two ends, from the first answer; before that the nonce
-	agreed   bool         // there has been an answer
 	verified bool         // a marker has shown that the peer holds the connection
 	ring     ringbuf.Size // that was agreed
 	exact    bool         // one of the programs has chosen it
@@ -91,6 +91,7 @@ type Member struct {
 
 	doors     *Doors         // accepted: the listener's
 	afterHint uint64         // accepted: the last hint that may be for it
+	admission admission      // accepted
 	lasting   *Doors         // accepted: where the peer can call again
 	onClose   func()         // dialed: ends the wait for a session
 	transport link.Transport // dialed: that was agreed
@@ -138,18 +139,17 @@ func (m *Member) changed() {
 func (m *Member) Traffic() [transport.Count]ledger.Traffic { return m.stream.Traffic() }
 
 // Drain implements [ledger.Stream].
-func (m *Member) Drain(kind transport.Kind) (moving bool) {
+func (m *Member) Drain(kind transport.Kind) {
 	m.engine.do(func() {
 		if !m.bound || m.peer.transport.Kind() != kind {
 			return
 		}
-		if moving = m.on == kind; m.lease != nil {
+		if m.lease != nil {
 			m.lease.link.fail(ledger.ErrDrained, 0, true)
 		} else {
 			m.refuse(ledger.ErrDrained)
 		}
 	})
-	return moving
 }
 
 func (m *Member) send(message wire.Message) {
@@ -164,6 +164,23 @@ func (m *Member) bind(p *Peer, call wire.CallID) {
 	m.peer, m.call, m.bound, m.answered = p, call, true, false
 	p.members.put(call, m)
 	p.use()
+	m.keepPeer()
+}
+
+// keepPeer keeps a session on shared memory while the stream may want a link again. It
+// has no lasting door, so without its listener it could not be made anew.
+func (m *Member) keepPeer() {
+	if m.dropPeer(); m.verified && m.peer.session.OwnerChecked {
+		m.kept = m.peer
+		m.kept.use()
+	}
+}
+
+func (m *Member) dropPeer() {
+	if m.kept != nil {
+		m.kept.release()
+		m.kept = nil
+	}
 }
 
 // unbind ends the call. A proposal that the peer may have accepted is withdrawn.
@@ -208,6 +225,7 @@ func (m *Member) onDecline(code reason.Code) {
 // peerIsGone leaves the path as it was, since nothing has moved.
 func (m *Member) peerIsGone() {
 	m.unbind()
+	m.dropPeer()
 	m.tell(errPeerClosed)
 	m.leaveComeback()
 	if m.endDoubt(); !m.decided {
@@ -346,7 +364,11 @@ func (m *Member) Close() {
 	e := m.engine
 	e.mu.Lock()
 	defer e.unlock()
-	if !m.decided {
+	switch {
+	case m.decided:
+	case m.dialed && !m.inDial && !m.answered:
+		m.report(ledger.Status{Why: m.why}) // Dial has waited in vain, which later dials are spared
+	default:
 		m.observer = nil
 		m.report(ledger.Status{Why: errClosedEarly})
 	}
@@ -360,6 +382,7 @@ func (m *Member) Close() {
 	}
 	m.endDoubt()
 	m.leave()
+	m.dropPeer()
 	m.tell(errClosedEarly)
 	m.leaveComeback()
 	m.lasting.release()

@@ -26,10 +26,10 @@ type Peer struct {
 	settings  *settings.Settings
 
 	// On the client's side.
-	keys    []doorKey                         // under which the engine knows it
-	door    link.Address                      // that it was reached through
-	replies table[wire.CallID, chan struct{}] // hints that wait for one
-	pong    link.Waker
+	keys  []doorKey                 // under which the engine knows it
+	door  link.Address              // that it was reached through
+	hints table[wire.CallID, *Hint] // that have had no reply, and made no call
+	pong  link.Waker
 
 	// On the server's side.
 	doors    *Doors // that it came through
@@ -39,11 +39,10 @@ type Peer struct {
 	free     []*pooledLink // the longest free first
 	sweeper  *time.Timer
 
-	members  table[wire.CallID, *Member]
-	declined table[wire.CallID, wire.Message] // hints, until their dials have seen that
-	links    table[wire.LinkID, *pooledLink]
+	members table[wire.CallID, *Member]
+	links   table[wire.LinkID, *pooledLink]
 
-	users     int // bound members, dials and early calls
+	users     int // members, dials, hints and early calls
 	idleSince time.Time
 	timer     *time.Timer
 	stopRead  context.CancelFunc // nil while no goroutine reads the session
@@ -108,6 +107,8 @@ func (p *Peer) lookIfIdle() {
 		keep = 0
 	case p.isServer() && p.doors.closed && p.heard:
 		keep = 0
+	case p.isServer() && p.doors.closed && p.session.OwnerChecked:
+		keep = rest // what the client has sent is in the socket
 	case p.isServer():
 		keep *= 2
 	case p.stopRead != nil:
@@ -170,7 +171,7 @@ func (p *Peer) dispatch(m wire.Message) bool {
 	case wire.Hint:
 		return p.isServer() && p.onHint(m)
 	case wire.Noted:
-		p.reply(m.Call)
+		p.onReply(m)
 	case wire.Decline:
 		p.onDecline(m)
 	case wire.Propose, wire.Accept, wire.Refuse, wire.Withdraw, wire.Confirm:
@@ -206,19 +207,11 @@ func (p *Peer) onDecline(m wire.Message) {
 	case p.isServer():
 		p.doors.forget(func(h *hint) bool { return h.peer == p && h.call == m.Call })
 		p.engine.dropEarly(func(c *earlyCall) bool { return c.peer == p && c.message.Call == m.Call }, "")
-	case p.replies[m.Call] != nil:
-		p.declined.put(m.Call, m)
-		p.reply(m.Call)
+	default:
+		p.onReply(m)
 	}
 	if m.Flags&wire.DoorClosed != 0 {
 		p.unlist()
-	}
-}
-
-func (p *Peer) reply(call wire.CallID) {
-	if c := p.replies[call]; c != nil {
-		close(c)
-		delete(p.replies, call)
 	}
 }
 
@@ -248,6 +241,12 @@ func (p *Peer) close(why *reason.Error) {
 	stop(p.timer)
 	stop(p.sweeper)
 	p.unlist()
+	if p.session.OwnerChecked && why.Code == reason.PathFailed {
+		// On shared memory only an exit ends a session that has streams.
+		for _, m := range p.members {
+			m.halfClosed = false
+		}
+	}
 	for _, l := range p.links {
 		l.fail(why, 0, false)
 	}
@@ -257,6 +256,7 @@ func (p *Peer) close(why *reason.Error) {
 			m.lose(why, 0, false)
 		}
 		m.peer = nil
+		m.changed()
 	}
 	p.members = nil
 	if p.isServer() {

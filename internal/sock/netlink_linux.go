@@ -129,7 +129,7 @@ func Owner(e wire.Ends) (UID, error) {
 	// that no process holds has no inode, and root's id.
 	d := answer.Data
 	if len(d) < diagAnswerSize || d[diagState] == unix.BPF_TCP_LISTEN || native.Uint32(d[diagInode:]) == 0 {
-		return 0, errors.New("no process holds it")
+		return 0, ErrNoOwner
 	}
 	return UID(native.Uint32(d[diagUID:])), nil
 }

@@ -126,3 +126,6 @@ func wayTo(source, addr netip.AddrPort) (Way, error) {
 	}
 	return way, err
 }
+
+// ErrNoOwner is how Owner fails for a socket that has been closed, or not accepted yet.
+var ErrNoOwner = errors.New("no process holds it")

@@ -96,7 +96,7 @@ type arena struct {
 	chunks []*chunk
 	freed  map[ringbuf.Size][]place // by this side, the oldest first
 	last   wire.LinkID
-	live   int
+	live   atomic.Int32
 	closed bool
 }
 
@@ -198,7 +198,7 @@ func (a *arena) open(spec link.Spec, p place) *link.Link {
 	d := &driver{arena: a, chunk: c, place: p, failed: spec.Failed, board: &c.boards[slot]}
 	d.mine, d.theirs = &d.board.sides[r], &d.board.sides[1-r]
 	c.links[slot].Store(d)
-	a.live++
+	a.live.Add(1)
 	return &link.Link{
 		Driver: d, Out: c.ring(slot, r)[:c.size], In: c.ring(slot, 1-r)[:c.size], Chunk: copyChunk, PollCost: 1,
 		Trim:      trim,
@@ -224,7 +224,7 @@ func (a *arena) free(d *driver) {
 		}
 		a.freed[d.chunk.size] = append(a.freed[d.chunk.size], d.place)
 	}
-	a.live--
+	a.live.Add(-1)
 	a.unmapIfDone()
 }
 
@@ -236,7 +236,7 @@ func (a *arena) close() {
 }
 
 func (a *arena) unmapIfDone() {
-	if a.closed && a.live == 0 {
+	if a.closed && a.live.Load() == 0 {
 		for _, c := range a.chunks {
 			link.UnmapPages(c.memory)
 		}

@@ -80,12 +80,18 @@ func newSession(c socket, r role) *link.Session {
 	s.readSome = func(fd uintptr) bool {
 		s.reading.Lock()
 		defer s.reading.Unlock()
-		s.drain(int(fd))
-		return len(s.inbox) > 0 || s.err != nil
+		return s.drain(int(fd)) || len(s.inbox) > 0 || s.err != nil
 	}
 	// The identity is the same for every session, since a relay does not get past VerifyPeer.
 	return &link.Session{Channel: s, Identity: []byte("shm"), OwnerChecked: true}
 }
+
+// What may wait for a peer to read grows with its links, so that one without streams
+// cannot take much memory. The base holds the answers to a full queue of calls.
+const (
+	baseBacklog = 2 << 20
+	linkBacklog = 1 << 10
+)
 
 func (s *session) Send(messages ...wire.Message) {
 	s.sending.Lock()
@@ -94,7 +100,7 @@ func (s *session) Send(messages ...wire.Message) {
 		s.out = messages[i].Append(s.out)
 	}
 	switch {
-	case len(s.out) > link.MaxBacklog:
+	case len(s.out) > min(link.MaxBacklog, baseBacklog+linkBacklog*int(s.arena.live.Load())):
 		s.out = nil
 		go s.fail(link.ErrBacklog)
 	case s.flushing:
@@ -190,10 +196,15 @@ const maxInbox = 256
 
 var errPeerLeft = reason.New(reason.PathFailed, "the peer has ended its session")
 
-// drain reads until the socket is empty or the inbox is full. The caller holds reading.
-func (s *session) drain(fd int) {
-	for s.err == nil && len(s.inbox) < maxInbox && s.readOnce(fd) {
+// drain reads until the socket is empty, or reports that it has read enough for now: a
+// peer may send doorbells without end. The caller holds reading.
+func (s *session) drain(fd int) (more bool) {
+	for range maxInbox * wire.MessageSize / len(s.in) {
+		if s.err != nil || !s.readOnce(fd) {
+			return false
+		}
 	}
+	return true
 }
 
 func (s *session) readOnce(fd int) (more bool) {

@@ -1,0 +1,29 @@
+package conn
+
+import (
+	"net"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/path"
+	"github.com/go-rdma/rdma/internal/peer"
+)
+
+// Lifeline lets a test write behind the stream's back.
+func (c *Conn) Lifeline() *net.TCPConn { return c.s.lifeline }
+
+// Lease returns the newest lease, or nil.
+func (c *Conn) Lease() *peer.Lease {
+	c.s.mu.Lock()
+	defer c.s.mu.Unlock()
+	if n := len(c.s.leases); n > 0 {
+		return c.s.leases[n-1].Lease
+	}
+	return nil
+}
+
+// AwaitLink returns when the first Write would go to a ring.
+func (c *Conn) AwaitLink() {
+	for ready := false; !ready; time.Sleep(time.Millisecond) {
+		c.s.Apply(func(p *path.Stream) { ready = c.s.writable() != nil && p.Writer.State() >= path.Armed })
+	}
+}

@@ -1,0 +1,45 @@
+package fallback
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/reason"
+)
+
+var errSilent = reason.New(reason.NoAnswer, "silent")
+
+func TestMissIsRetriedByOneCallerAtGrowingIntervals(t *testing.T) {
+	var m misses
+	host := destination{addr: netip.MustParseAddrPort("10.0.0.1:0")}
+	m.add(host, errSilent)
+
+	var retries []int
+	for second := range 100 {
+		for range 3 {
+			m.add(host, errSilent) // which must not start the pauses anew
+			why, due := m.recall(host)
+			require.Same(t, errSilent, why)
+			if due {
+				retries = append(retries, second)
+			}
+		}
+		m.known[host].next = m.known[host].next.Add(-time.Second)
+	}
+	assert.Equal(t, []int{1, 3, 7, 15, 31, 61, 91}, retries)
+
+	m.forget(host)
+	assert.False(t, m.has(host))
+}
+
+func TestMissesAreBounded(t *testing.T) {
+	var m misses
+	for port := range uint16(2 * maxMisses) {
+		m.add(destination{addr: netip.AddrPortFrom(netip.IPv6Loopback(), port)}, errSilent)
+	}
+	assert.Len(t, m.known, maxMisses)
+}
