@@ -123,23 +123,29 @@ func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Add
 	host := destination{addr: netip.AddrPortFrom(door.Remote.Addr(), 0)}
 	if why, due := a.misses.recall(host); why != nil && a.mayFallBack() {
 		if due {
-			go func() {
-				if hint, _ := a.hintAt(t, door, host); hint != nil {
-					hint.Cancel()
-				}
-			}()
+			go a.ask(host, func(ctx context.Context) error { return peer.Probe(ctx, t, door, a.settings) })
 		}
 		return why
 	}
 	hinted, local := make(chan struct{}), a.why
 	a.remote = make(chan *peer.Member, 1)
 	go func() {
-		hint, why := a.hintAt(t, door, host)
+		var hint *peer.Hint
+		why := a.ask(host, func(ctx context.Context) (err error) {
+			hint, err = a.Engine.Hint(ctx, t, door, a.settings)
+			return err
+		})
 		close(hinted)
 		switch m := <-a.remote; {
-		case hint != nil && m != nil:
-			hint.Call(m)
-		case hint != nil:
+		case why == nil && m != nil:
+			if why = hint.Call(m); why == nil {
+				return
+			}
+			if why.Code == reason.SetupFailed { // as when the path is too narrow for a full packet
+				a.misses.add(host, why)
+			}
+			m.StayOnTCP(why)
+		case why == nil:
 			hint.Cancel()
 		case m != nil:
 			m.StayOnTCP(cmp.Or(local, why))
@@ -151,14 +157,14 @@ func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Add
 	return nil
 }
 
-// hintAt remembers whether the host has answered.
-func (a *attempt) hintAt(t link.Transport, door link.Address, host destination) (*peer.Hint, *reason.Error) {
+// ask sends a request to a host, and remembers whether it has answered.
+func (a *attempt) ask(host destination, request func(context.Context) error) *reason.Error {
 	ctx, cancel := context.WithTimeout(context.Background(), a.settings.SetupTimeout)
 	defer cancel()
-	hint, err := a.Engine.Hint(ctx, t, door, a.settings)
+	err := request(ctx)
 	if err == nil {
 		a.misses.forget(host)
-		return hint, nil
+		return nil
 	}
 	why := reason.Of(err)
 	if why.Code == reason.SetupFailed && errors.Is(err, context.DeadlineExceeded) {
@@ -169,7 +175,7 @@ func (a *attempt) hintAt(t link.Transport, door link.Address, host destination) 
 	} else if why.Code == reason.PlainPeer {
 		a.misses.forget(host)
 	}
-	return nil, why
+	return why
 }
 
 // call gives the attempt its connection, or nil if it has made none.
@@ -178,7 +184,9 @@ func (a *attempt) call(m *peer.Member) {
 	case a.remote != nil:
 		a.remote <- m
 	case a.hint != nil && m != nil:
-		a.hint.Call(m)
+		if why := a.hint.Call(m); why != nil {
+			m.StayOnTCP(why)
+		}
 	case a.hint != nil:
 		a.hint.Cancel()
 	case m != nil:

@@ -62,14 +62,18 @@ func (r *rig) requireNoWait(address string) net.Conn {
 	return r.keep(r.dialer.Dial(ctx, &r.base, &patient, "tcp", address))
 }
 
-// requireOneWait requires that a dial gets TCP for a reason, and that the next is spared its wait.
-func (r *rig) requireOneWait(code rdmanet.ReasonCode) {
+// requireOneTry requires that a dial gets TCP for a reason, and that the next ones take
+// that from memory.
+func (r *rig) requireOneTry(code rdmanet.ReasonCode) {
 	r.t.Helper()
-	for range 3 {
+	first := r.dial(r.address())
+	eventually(r.t, "the reason is found", func() bool { return rdmanet.Inspect(first).Code == code })
+	r.requireWorks(first)
+	for range 2 {
 		client, _ := r.connect()
 		assert.Equal(r.t, code, client.Code, client.Reason)
 	}
-	assert.EqualValues(r.t, 2, r.client.dials.Load(), "the first dial's hint and call")
+	assert.LessOrEqual(r.t, r.client.dials.Load(), int32(3), "the first dial's hint and call, and perhaps a probe")
 }
 
 func TestBehindNATTheUntouchedConnectionIsUsed(t *testing.T) {
@@ -129,7 +133,8 @@ func TestResetConnectionDoesNotTakeTheNextCall(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			onBothFabrics(t, func(t *testing.T, r *rig) {
 				r.listen()
-				first := r.dialPlain().(*net.TCPConn)
+				bound := net.Dialer{LocalAddr: &net.TCPAddr{IP: loopback.AsSlice()}} // so that no other socket shares its port
+				first := r.keep(bound.Dial("tcp", r.address())).(*net.TCPConn)
 				if acceptFirst {
 					r.accept()
 				}

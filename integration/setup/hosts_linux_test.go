@@ -53,10 +53,10 @@ func TestSilentHostLeavesMostOfTheDeadlineToTCP(t *testing.T) {
 
 func TestPathWithASmallMTUIsFoundAtSetUp(t *testing.T) {
 	r := simRig(t)
-	r.client.settings.SetupTimeout = brief
+	r.client.settings.SetupTimeout = brief / 3
 	r.network.SetPathMTU(200)
 	r.listen()
-	r.requireOneWait(rdmanet.ReasonSetupFailed)
+	r.requireOneTry(rdmanet.ReasonSetupFailed)
 }
 
 // A card fails the probe with a completion error, ahead of any time limit of set-up.
@@ -65,7 +65,7 @@ func TestCardThatGivesUpOnASmallMTUCostsOneDial(t *testing.T) {
 	r.client.settings.AckTimeout, r.server.settings.AckTimeout = brief/8, brief/8
 	r.network.SetPathMTU(200)
 	r.listen()
-	r.requireOneWait(rdmanet.ReasonSetupFailed)
+	r.requireOneTry(rdmanet.ReasonSetupFailed)
 }
 
 // unusable ends a dial at the step after the check of its destination.

@@ -110,7 +110,8 @@ func TestLocalAddrIsHonoured(t *testing.T) {
 	plain, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer plain.Close()
-	assert.Equal(t, "127.0.0.9", sock.Ends(r.dial(plain.Addr().String())).Local.Addr().String())
+	c = r.dial(plain.Addr().String())
+	assert.Equal(t, "127.0.0.9", sock.Ends(c).Local.Addr().String())
 
 	r.base.LocalAddr = c.LocalAddr() // which is taken
 	_, want := r.base.Dial("tcp", r.listener.Addr().String())

@@ -54,6 +54,7 @@ type side struct {
 	device   *sim.Device // nil on shared memory
 
 	dials, links atomic.Int32 // at doors, and made
+	sessions     atomic.Int32 // that are open
 	// foreign hides from the server that a dial is its own process's.
 	foreign  bool
 	redirect func(*link.Address)
@@ -61,7 +62,14 @@ type side struct {
 	send func(*wire.Message) bool
 	// receive sees each message before the engine does, and may block.
 	receive func(wire.Message)
-	linkErr error
+	// handled sees it afterwards.
+	handled func(wire.Message)
+	// replace returns what is sent in place of a message.
+	replace func(wire.Message) []wire.Message
+	// beforeCall may hold up the first thing that follows a dial's connection.
+	beforeCall func()
+	made       chan<- *link.Link // takes each new link
+	linkErr    error
 	// verify replaces the verdict on a connection's peer and route.
 	verify func() error
 }
@@ -93,6 +101,9 @@ func (s *side) Dial(ctx context.Context, door link.Address, intro wire.Intro, co
 	if s.dials.Add(1); s.foreign {
 		intro.Process++
 	}
+	if intro.Kind == wire.Call && s.beforeCall != nil {
+		s.beforeCall()
+	}
 	return s.wrap(s.Transport.Dial(ctx, door, intro, config))
 }
 
@@ -106,7 +117,8 @@ func (s *side) Listen(b sock.Binding, config *settings.Settings) (link.Door, err
 
 func (s *side) wrap(session *link.Session, err error) (*link.Session, error) {
 	if err == nil {
-		session.Channel = channel{session.Channel, s}
+		s.sessions.Add(1)
+		session.Channel = &channel{Channel: session.Channel, side: s}
 	}
 	return session, err
 }
@@ -133,55 +145,78 @@ func (r request) Accept(ctx context.Context) (*link.Session, error) {
 type channel struct {
 	link.Channel
 	side *side
+	last wire.Message
 }
 
-func (c channel) Send(messages ...wire.Message) {
+func (c *channel) Close() {
+	c.Channel.Close()
+	c.side.sessions.Add(-1)
+}
+
+func (c *channel) Send(messages ...wire.Message) {
 	for _, m := range messages {
 		if c.side.foreign {
 			m.Process++
 		}
-		if c.side.send == nil || c.side.send(&m) {
+		switch {
+		case c.side.replace != nil:
+			c.Channel.Send(c.side.replace(m)...)
+		case m.Kind == wire.Call && c.side.beforeCall != nil:
+			go func() { c.side.beforeCall(); c.Channel.Send(m) }()
+		case c.side.send == nil || c.side.send(&m):
 			c.Channel.Send(m)
 		}
 	}
 }
 
-func (c channel) Receive(ctx context.Context) (wire.Message, error) {
+func (c *channel) Receive(ctx context.Context) (wire.Message, error) {
+	if c.last.Kind != 0 && c.side.handled != nil {
+		c.side.handled(c.last)
+	}
 	m, err := c.Channel.Receive(ctx)
-	if err == nil && c.side.receive != nil {
+	if c.last = m; err == nil && c.side.receive != nil {
 		c.side.receive(m)
 	}
 	return m, err
 }
 
-func (c channel) VerifyPeer(tcp *net.TCPConn, s *settings.Settings) error {
+func (c *channel) VerifyPeer(tcp *net.TCPConn, s *settings.Settings) error {
 	if c.side.verify != nil {
 		return c.side.verify()
 	}
 	return c.Channel.VerifyPeer(tcp, s)
 }
 
-func (c channel) OfferLink(spec link.Spec) (wire.Token, func(context.Context) (*link.Link, error), error) {
+func (c *channel) OfferLink(spec link.Spec) (wire.Token, func(context.Context) (*link.Link, error), error) {
 	if c.side.linkErr != nil {
 		return wire.Token{}, nil, c.side.linkErr
 	}
 	c.side.links.Add(1)
-	return c.Channel.OfferLink(spec)
+	token, await, err := c.Channel.OfferLink(spec)
+	return token, func(ctx context.Context) (*link.Link, error) { return c.side.note(await(ctx)) }, err
 }
 
-func (c channel) JoinLink(ctx context.Context, spec link.Spec, token wire.Token, port uint16) (*link.Link, error) {
+func (s *side) note(l *link.Link, err error) (*link.Link, error) {
+	if err == nil && s.made != nil {
+		s.made <- l
+	}
+	return l, err
+}
+
+func (c *channel) JoinLink(ctx context.Context, spec link.Spec, token wire.Token, port uint16) (*link.Link, error) {
 	if c.side.linkErr != nil {
 		return nil, c.side.linkErr
 	}
 	c.side.links.Add(1)
-	return c.Channel.JoinLink(ctx, spec, token, port)
+	return c.side.note(c.Channel.JoinLink(ctx, spec, token, port))
 }
 
-// holdAt makes a side stand still at each message of a kind, until resume is called.
-func (s *side) holdAt(t *testing.T, kind wire.Kind) (resume func()) {
+// holdAt makes a side stand still at each message of a kind while on is set, until
+// resume is called.
+func (s *side) holdAt(t *testing.T, kind wire.Kind, on *atomic.Bool) (resume func()) {
 	ctx, resume := context.WithCancel(t.Context())
 	s.receive = func(m wire.Message) {
-		if m.Kind == kind {
+		if m.Kind == kind && on.Load() {
 			<-ctx.Done()
 		}
 	}
@@ -339,14 +374,14 @@ func (r *rig) nowhere(port uint16) wire.Ends {
 
 func eventually(t *testing.T, what string, condition func() bool) {
 	t.Helper()
-	require.Eventually(t, condition, testnet.Patience/3, time.Millisecond, what)
+	require.Eventually(t, condition, testnet.Patience/6, time.Millisecond, what)
 }
 
 // requireCarried sends from one end to the other until a link has carried some of it.
 func (r *rig) requireCarried(from, to net.Conn) {
 	r.t.Helper()
 	carried := func() uint64 { return ledger.Process.Totals().Transports[r.client.Kind()].Read }
-	before, deadline := carried(), time.Now().Add(testnet.Patience/3)
+	before, deadline := carried(), time.Now().Add(testnet.Patience/6)
 	require.NoError(r.t, to.SetReadDeadline(deadline))
 	for seed := uint64(0); carried() == before; seed++ {
 		payload := testnet.Payload{Seed: seed, Size: 100}

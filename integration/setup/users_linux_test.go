@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -94,7 +95,12 @@ func TestAnotherUserCannotPoseAsTheClient(t *testing.T) {
 	assert.Zero(t, r.server.links.Load())
 }
 
-func echoRole([]string) error {
+func startEcho(t *testing.T, args ...string) *lab.Process {
+	return lab.Loopback().Start(t, "echo", lab.Options{Args: args})
+}
+
+// echoRole serves one connection. With an argument it then only half closes it, and stays.
+func echoRole(args []string) error {
 	config := rdmanet.ListenConfig{Config: testnet.Config(rdmanet.SharedMemory)}
 	l, err := config.Listen(context.Background(), "tcp", "127.0.0.1:0")
 	if err != nil {
@@ -105,7 +111,10 @@ func echoRole([]string) error {
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(c, c)
+	if _, err = io.Copy(c, c); len(args) > 0 {
+		err = errors.Join(err, c.(rdmanet.Conn).CloseWrite())
+		time.Sleep(testnet.Patience)
+	}
 	return errors.Join(err, c.Close())
 }
 

@@ -32,6 +32,7 @@ type earlyCall struct {
 
 	transport link.Transport
 	request   link.Request // if there is no peer yet
+	hint      *hint        // that the request has ended, if any
 }
 
 // Accepted takes in a connection from the listener's socket.
@@ -54,7 +55,9 @@ func (m *Member) Start() {
 		delete(e.early, m.ends)
 	}
 	for _, c := range calls {
-		c.stopWaiting()
+		if c.stopWaiting(); c.hint != nil {
+			c.doors.note(c.transport, c.hint) // the call itself follows in the session
+		}
 	}
 	if len(calls) == 0 {
 		m.doors.awaitHints(m)
@@ -66,7 +69,6 @@ func (m *Member) Start() {
 			continue
 		}
 		c.peer.answer(m, c.message)
-		e.do(c.peer.release)
 	}
 	if len(calls) > 0 {
 		e.do(func() { m.doors.awaitHints(m) })
@@ -92,7 +94,7 @@ func (e *Engine) keepEarly(c *earlyCall, flags wire.Flags, process wire.ProcessI
 	case flags&wire.Again != 0 || d.closed || d.listener == nil:
 		return reason.NotSeen
 	case flags&wire.InDial == 0 && e.accepted[c.ends] != nil:
-		return errPeerClosed.Code // both ends have finished with it
+		return reason.NotSeen // both ends have finished with it
 	case e.waiting >= maxEarly:
 		return reason.Busy
 	}
@@ -172,11 +174,14 @@ func (d *Doors) onRequest(t link.Transport, r link.Request) {
 	var code reason.Code
 	e.do(func() {
 		switch ends := intro.Ends.Reversed(); {
+		case intro.Kind == wire.Hint && intro.Call == 0: // a probe
+			code = reason.NotSeen
 		case intro.Kind == wire.Hint:
 			code = cmp.Or(d.note(t, &hint{process: intro.Process, call: intro.Call}), reason.NotSeen)
 		default:
 			if m = e.holder(ends); m == nil {
-				code = e.keepEarly(&earlyCall{doors: d, ends: ends, transport: t, request: r}, intro.Flags, intro.Process)
+				c := &earlyCall{doors: d, ends: ends, transport: t, request: r, hint: d.forgetRequest(intro.Process)}
+				code = e.keepEarly(c, intro.Flags, intro.Process)
 			}
 		}
 	})
@@ -202,7 +207,7 @@ func (d *Doors) admit(t link.Transport, r link.Request, m *Member) {
 		}
 		d.engine.do(func() {
 			m.blame(why)
-			d.forget(func(h *hint) bool { return h.peer == nil && h.process == r.Intro().Process })
+			d.forgetRequest(r.Intro().Process)
 		})
 	}()
 }
@@ -222,7 +227,7 @@ func (m *Member) newAdmission() (ctx context.Context) {
 		if last.cancel != nil {
 			last.cancel()
 		}
-		if last.peer != nil && last.peer.users == 0 {
+		if last.peer != nil && len(last.peer.members) == 0 {
 			last.peer.close(errReplaced)
 		}
 		m.admission = admission{}
@@ -258,6 +263,7 @@ func (d *Doors) accept(admitted context.Context, t link.Transport, r link.Reques
 			p.close(errReplaced)
 		} else if m != nil {
 			m.admission.peer = p
+			d.adoptHint(r.Intro().Process, p)
 		}
 	})
 	return nil
@@ -296,7 +302,11 @@ func (p *Peer) onCall(call wire.Message) {
 	e, ends := p.engine, call.Ends.Reversed()
 	var m *Member
 	e.do(func() {
-		if m, p.heard = e.holder(ends), true; m != nil || p.err != nil {
+		if p.heard = true; p.err != nil {
+			return
+		}
+		if m = e.holder(ends); m != nil {
+			p.use()
 			return
 		}
 		if code := e.keepEarly(&earlyCall{doors: p.doors, ends: ends, peer: p, message: call}, call.Flags, call.Process); code != "" {
@@ -316,7 +326,8 @@ var (
 	errSwitchedOff = reason.New(reason.Disabled, "the listener does not allow the transport")
 )
 
-// answer binds a connection to the peer that has called for it, or declines.
+// answer binds a connection to the peer that has called for it, or declines. It ends
+// the call's use of the peer.
 func (p *Peer) answer(m *Member, call wire.Message) {
 	var why *reason.Error
 	if call.Code != "" {
@@ -329,6 +340,7 @@ func (p *Peer) answer(m *Member, call wire.Message) {
 	e, again := p.engine, call.Flags&wire.Again != 0
 	e.mu.Lock()
 	defer e.unlock()
+	defer p.release()
 	defer p.doors.forgetCall(call)
 	switch why = cmp.Or(why, p.err, e.Ledger.Drained(p.transport.Kind())); {
 	case m.closed:

@@ -83,6 +83,17 @@ func (e *Engine) Hint(ctx context.Context, t link.Transport, door link.Address, 
 	}
 }
 
+// Probe asks an RDMA door whether it answers, and promises no dial.
+func Probe(ctx context.Context, t link.Transport, door link.Address, s *settings.Settings) error {
+	session, err := t.Dial(ctx, door, wire.Intro{Kind: wire.Hint}, s)
+	if err == nil {
+		session.Close()
+	} else if reason.Of(err).Code != reason.NotSeen {
+		return err
+	}
+	return nil
+}
+
 var errCrowded = reason.New(reason.Busy, "other dials to the same server took up all of the time for set-up")
 
 // reach finds the door's peer or makes it, unless the door takes only a hint for now.
@@ -223,12 +234,12 @@ func (m *Member) StayOnTCP(why *reason.Error) {
 var errNotSeen = reason.New(reason.NotSeen, "the server did not answer for the connection: another process may have accepted it, or none yet")
 
 // Call names the connection to the door. It waits only if the session is still to be
-// made, which a server allows once it has accepted the connection.
-func (h *Hint) Call(m *Member) {
+// made, which a server allows once it has accepted the connection. If that fails it
+// returns why, and StayOnTCP must follow.
+func (h *Hint) Call(m *Member) *reason.Error {
 	if h.peer == nil {
 		if err := h.awaitSession(m); err != nil {
-			m.StayOnTCP(reason.Of(err))
-			return
+			return reason.Of(err)
 		}
 	}
 	p := h.peer
@@ -244,6 +255,7 @@ func (h *Hint) Call(m *Member) {
 			m.callPeer(p, h.call, err)
 		}
 	})
+	return nil
 }
 
 // awaitSession makes the door's first session, or waits for the dial that does.
@@ -270,7 +282,7 @@ func (h *Hint) awaitSession(m *Member) error {
 		session, err = h.transport.Dial(ctx, h.key.address, intro, h.settings)
 		h.endContact(session, err, nil)
 	}
-	if err != nil && ctx.Err() != nil {
+	if err != nil && (errors.Is(ctx.Err(), context.Canceled) || ctx.Err() != nil && reason.Of(err).Code != reason.SetupFailed) {
 		return errNotSeen
 	}
 	return err

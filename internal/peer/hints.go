@@ -53,6 +53,29 @@ func (d *Doors) forgetCall(call wire.Message) {
 	d.forget(func(h *hint) bool { return h.process == call.Process && h.call == call.Call })
 }
 
+// adoptHint has the hint that a process gave without a session keep its new one.
+func (d *Doors) adoptHint(process wire.ProcessID, p *Peer) {
+	for _, h := range d.hints.open {
+		if h.peer == nil && h.process == process {
+			h.peer = p
+			p.use()
+		}
+	}
+	d.shutIfDone()
+}
+
+// forgetRequest ends and returns the hint that a process gave while it had no session.
+func (d *Doors) forgetRequest(process wire.ProcessID) (found *hint) {
+	d.forget(func(h *hint) bool {
+		match := h.peer == nil && h.process == process
+		if match {
+			found = h
+		}
+		return match
+	})
+	return found
+}
+
 // forget ends the hints that match, and decides the connections that waited only for those.
 func (d *Doors) forget(match func(*hint) bool) {
 	h := &d.hints

@@ -203,7 +203,6 @@ func (m *Member) verify() {
 		return
 	}
 	m.verified = true
-	m.keepPeer()
 	if m.trusted != nil {
 		close(m.trusted)
 	}

@@ -64,7 +64,6 @@ type Member struct {
 	peer  *Peer // kept while it is not bound, since a withdrawal may still come
 	call  wire.CallID
 	bound bool
-	kept  *Peer // see keepPeer
 
 	answered bool         // in the present call
 	secret   wire.Token   // of the two ends, from the first answer; before that the nonce
@@ -164,23 +163,6 @@ func (m *Member) bind(p *Peer, call wire.CallID) {
 	m.peer, m.call, m.bound, m.answered = p, call, true, false
 	p.members.put(call, m)
 	p.use()
-	m.keepPeer()
-}
-
-// keepPeer keeps a session on shared memory while the stream may want a link again. It
-// has no lasting door, so without its listener it could not be made anew.
-func (m *Member) keepPeer() {
-	if m.dropPeer(); m.verified && m.peer.session.OwnerChecked {
-		m.kept = m.peer
-		m.kept.use()
-	}
-}
-
-func (m *Member) dropPeer() {
-	if m.kept != nil {
-		m.kept.release()
-		m.kept = nil
-	}
 }
 
 // unbind ends the call. A proposal that the peer may have accepted is withdrawn.
@@ -225,7 +207,6 @@ func (m *Member) onDecline(code reason.Code) {
 // peerIsGone leaves the path as it was, since nothing has moved.
 func (m *Member) peerIsGone() {
 	m.unbind()
-	m.dropPeer()
 	m.tell(errPeerClosed)
 	m.leaveComeback()
 	if m.endDoubt(); !m.decided {
@@ -327,17 +308,20 @@ func (m *Member) startDoubt(why *reason.Error) {
 	m.doubt = d
 	m.entry.Doubt(true)
 	pause := time.Millisecond
-	d.timer = m.engine.in(pause, func() {
-		switch left := time.Until(d.until); {
-		case m.doubt != d:
-		case m.hungUp():
-			m.peerIsGone()
-		case left <= 0:
-			m.lose(d.why, 0, true)
-		default:
-			pause *= 2
-			d.timer.Reset(min(pause, left))
-		}
+	d.timer = time.AfterFunc(pause, func() {
+		in := sock.InputOf(m.tcp)
+		m.engine.do(func() {
+			switch left := time.Until(d.until); {
+			case m.doubt != d:
+			case m.isHangUp(in):
+				m.peerIsGone()
+			case left <= 0:
+				m.lose(d.why, 0, true)
+			default:
+				pause *= 2
+				d.timer.Reset(min(pause, left))
+			}
+		})
 	})
 }
 
@@ -352,10 +336,9 @@ func (m *Member) endDoubt() {
 
 // hungUp reports whether the lifeline has ended, other than by a half-close that the
 // peer has told of.
-func (m *Member) hungUp() bool {
-	in := sock.InputOf(m.tcp)
-	return in.Reset || in.FIN && !m.halfClosed
-}
+func (m *Member) hungUp() bool { return m.isHangUp(sock.InputOf(m.tcp)) }
+
+func (m *Member) isHangUp(in sock.Input) bool { return in.Reset || in.FIN && !m.halfClosed }
 
 var errClosedEarly = reason.New(reason.SetupFailed, "the connection was closed during set-up")
 
@@ -382,7 +365,6 @@ func (m *Member) Close() {
 	}
 	m.endDoubt()
 	m.leave()
-	m.dropPeer()
 	m.tell(errClosedEarly)
 	m.leaveComeback()
 	m.lasting.release()

@@ -9,7 +9,7 @@ import "errors"
 //
 // The body of a Hint is the call (4), that of a Call the two ends (36), and that of
 // a Joined the offer's token (16). A hint is always rejected, with the code NotSeen
-// once it has been noted.
+// once it has been noted. With call zero it only asks whether the door answers.
 type Intro struct {
 	Kind    Kind
 	Flags   Flags
