@@ -138,13 +138,7 @@ func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Add
 		close(hinted)
 		switch m := <-a.remote; {
 		case why == nil && m != nil:
-			if why = hint.Call(m); why == nil {
-				return
-			}
-			if why.Code == reason.SetupFailed { // as when the path is too narrow for a full packet
-				a.misses.add(host, why)
-			}
-			m.StayOnTCP(why)
+			hint.Call(m)
 		case why == nil:
 			hint.Cancel()
 		case m != nil:
@@ -184,9 +178,7 @@ func (a *attempt) call(m *peer.Member) {
 	case a.remote != nil:
 		a.remote <- m
 	case a.hint != nil && m != nil:
-		if why := a.hint.Call(m); why != nil {
-			m.StayOnTCP(why)
-		}
+		a.hint.Call(m)
 	case a.hint != nil:
 		a.hint.Cancel()
 	case m != nil:

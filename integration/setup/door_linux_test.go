@@ -66,14 +66,13 @@ func (r *rig) requireNoWait(address string) net.Conn {
 // that from memory.
 func (r *rig) requireOneTry(code rdmanet.ReasonCode) {
 	r.t.Helper()
-	first := r.dial(r.address())
-	eventually(r.t, "the reason is found", func() bool { return rdmanet.Inspect(first).Code == code })
-	r.requireWorks(first)
-	for range 2 {
-		client, _ := r.connect()
-		assert.Equal(r.t, code, client.Code, client.Reason)
+	r.keepPeers()
+	r.server.engine.Timing.Retry = time.Minute
+	r.listen()
+	for range 3 {
+		r.requireFallback(code, code)
 	}
-	assert.LessOrEqual(r.t, r.client.dials.Load(), int32(3), "the first dial's hint and call, and perhaps a probe")
+	assert.EqualValues(r.t, 1, r.server.links.Load())
 }
 
 func TestBehindNATTheUntouchedConnectionIsUsed(t *testing.T) {

@@ -53,9 +53,8 @@ func TestSilentHostLeavesMostOfTheDeadlineToTCP(t *testing.T) {
 
 func TestPathWithASmallMTUIsFoundAtSetUp(t *testing.T) {
 	r := simRig(t)
-	r.client.settings.SetupTimeout = brief / 3
+	r.client.settings.StallTimeout, r.server.settings.StallTimeout = 2*brief, 2*brief
 	r.network.SetPathMTU(200)
-	r.listen()
 	r.requireOneTry(rdmanet.ReasonSetupFailed)
 }
 
@@ -64,7 +63,6 @@ func TestCardThatGivesUpOnASmallMTUCostsOneDial(t *testing.T) {
 	r := simRigWith(t, sim.Config{Seed: 1, MTU: 1024, Slowness: 2, GivesUp: true})
 	r.client.settings.AckTimeout, r.server.settings.AckTimeout = brief/8, brief/8
 	r.network.SetPathMTU(200)
-	r.listen()
 	r.requireOneTry(rdmanet.ReasonSetupFailed)
 }
 

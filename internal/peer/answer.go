@@ -305,7 +305,10 @@ func (p *Peer) onCall(call wire.Message) {
 		if p.heard = true; p.err != nil {
 			return
 		}
-		if m = e.holder(ends); m != nil {
+		if m = e.holder(ends); call.Code != "" {
+			m = e.accepted[ends] // the client only gives its reason
+		}
+		if m != nil {
 			p.use()
 			return
 		}

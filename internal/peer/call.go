@@ -234,12 +234,12 @@ func (m *Member) StayOnTCP(why *reason.Error) {
 var errNotSeen = reason.New(reason.NotSeen, "the server did not answer for the connection: another process may have accepted it, or none yet")
 
 // Call names the connection to the door. It waits only if the session is still to be
-// made, which a server allows once it has accepted the connection. If that fails it
-// returns why, and StayOnTCP must follow.
-func (h *Hint) Call(m *Member) *reason.Error {
+// made, which a server allows once it has accepted the connection.
+func (h *Hint) Call(m *Member) {
 	if h.peer == nil {
 		if err := h.awaitSession(m); err != nil {
-			return reason.Of(err)
+			m.StayOnTCP(reason.Of(err))
+			return
 		}
 	}
 	p := h.peer
@@ -255,7 +255,6 @@ func (h *Hint) Call(m *Member) *reason.Error {
 			m.callPeer(p, h.call, err)
 		}
 	})
-	return nil
 }
 
 // awaitSession makes the door's first session, or waits for the dial that does.

@@ -37,6 +37,7 @@ type Peer struct {
 	heard    bool   // the client has given a hint or made a call
 	lastLink wire.LinkID
 	free     []*pooledLink // the longest free first
+	failure  failure
 	sweeper  *time.Timer
 
 	members table[wire.CallID, *Member]

@@ -36,6 +36,13 @@ type pooledLink struct {
 	dead, stopped bool
 }
 
+// failure is why a link could not be made, as on a path that is too narrow for a full
+// packet. For a while new streams are given that reason, and not the same wait.
+type failure struct {
+	why   *reason.Error
+	until time.Time
+}
+
 // findLink leases a free link to a member, or starts to make one.
 func (p *Peer) findLink(m *Member) {
 	for i := len(p.free) - 1; i >= 0; i-- {
@@ -44,6 +51,10 @@ func (p *Peer) findLink(m *Member) {
 			l.leaseTo(m)
 			return
 		}
+	}
+	if m.lastLease == 0 && time.Now().Before(p.failure.until) {
+		m.refuse(p.failure.why)
+		return
 	}
 	p.lastLink++
 	l := &pooledLink{peer: p, id: p.lastLink, wanted: m, exact: m.exact}
@@ -220,6 +231,9 @@ func (l *pooledLink) kill(why *reason.Error, stalled time.Duration, certain bool
 		go l.stop()
 	}
 	if m := l.wanted; l.isWantedBy(m) && m.lease == nil {
+		if why.Code == reason.SetupFailed {
+			p.failure = failure{why: why, until: time.Now().Add(p.engine.Timing.Retry)}
+		}
 		m.refuse(why)
 	}
 	if lease := l.lease; lease != nil && lease.member != nil && lease.member.lease == lease {
