@@ -232,7 +232,8 @@ func (c *comeback) holds(ctx context.Context, p *Peer) bool {
 		case <-ctx.Done():
 			return false
 		}
-		if !sleep(ctx, min(e.Timing.Hold/pingsPerHold, e.Timing.Idle)) { // a server keeps an idle session twice as long
+		// Pings also keep the server from closing the session as idle.
+		if !sleep(ctx, min(e.Timing.Hold/pingsPerHold, e.Timing.Idle)) {
 			return false
 		}
 	}

@@ -111,7 +111,7 @@ func TestForgedImmediatesAreNoViolation(t *testing.T) {
 }
 
 func TestMutedHostNeverAnswers(t *testing.T) {
-	onRig(t, 1, func(t *testing.T, r *rig) {
+	onRig(t, 1, func(_ *testing.T, r *rig) {
 		r.net.Mute(serverAddr.Addr(), true)
 		r.requireAnswer(reason.NoAnswer, serverAddr)
 		r.net.Mute(serverAddr.Addr(), false)
