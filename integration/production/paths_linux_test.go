@@ -76,9 +76,9 @@ func streamsRole(args []string) error {
 		return err
 	}
 
-	var pause time.Duration
+	size, pause := 100_000, time.Duration(0)
 	if lab.Emulated() {
-		pause = 400 * time.Millisecond // so that several such processes fit into a guest
+		size, pause = 20_000, 400*time.Millisecond // so that several such processes fit into a guest
 	}
 	var rounds [2]atomic.Uint64
 	var stop atomic.Bool
@@ -90,7 +90,7 @@ func streamsRole(args []string) error {
 		running.Go(func() (err error) {
 			for err == nil && !stop.Load() {
 				seed := rounds[i].Load()
-				err = round(testnet.Payload{Seed: seed, Size: 100_000 + int(seed)})
+				err = round(testnet.Payload{Seed: seed, Size: size + int(seed)})
 				rounds[i].Add(1)
 				time.Sleep(pause)
 			}
@@ -149,7 +149,7 @@ type streams struct {
 // startStreams returns once both streams are running on the transport.
 func startStreams(t *testing.T, from, to lab.Host, at netip.Addr, on rdmanet.Transport, env ...string) streams {
 	t.Helper()
-	env = append([]string{"RDMANET_SETUP_TIMEOUT=20s", "RDMANET_RING_SIZE=64K", "RDMANET_TRANSPORTS=tcp," + on.String()}, env...)
+	env = append([]string{"RDMANET_SETUP_TIMEOUT=20s", "RDMANET_RING_SIZE=16K", "RDMANET_TRANSPORTS=tcp," + on.String()}, env...)
 	s := streams{server: to.Start(t, "streamServer", lab.Options{Args: []string{at.String()}, Env: env}), transport: on}
 	s.client = from.Start(t, "streams", lab.Options{Args: []string{s.server.Line(t), s.server.Line(t)}, Env: env})
 	require.Equal(t, "ok", ask(t, s.client, "progress"))

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
+	"sync"
 	"testing"
 	"time"
 
@@ -78,6 +79,7 @@ func (s streams) finish(t *testing.T) {
 type way struct {
 	client, server lab.Host
 	addr           netip.Addr
+	starting       *sync.WaitGroup // the ways that have no streams yet
 }
 
 // cut drops the way's RoCE packets where they arrive.
@@ -96,8 +98,11 @@ func (w way) cut(t *testing.T, at ...lab.Host) (repair func()) {
 	}
 }
 
+// start waits for the other ways too, since a process that starts takes up a whole guest.
 func (w way) start(t *testing.T, env ...string) streams {
 	t.Helper()
+	defer w.starting.Wait()
+	defer w.starting.Done()
 	return startStreams(t, w.client, w.server, w.addr, rdmanet.RDMA, env...)
 }
 
@@ -122,15 +127,23 @@ func TestRDMAStreamsReturn(t *testing.T) {
 	if soaking {
 		scenarios["seldom to a path that is cut every 2 s"] = flap
 	}
+	var starting sync.WaitGroup
+	ways, addr := map[string]way{}, peer.Addr().As4()
+	for name := range scenarios {
+		addr[3] = byte(100 + len(ways))
+		ways[name] = way{here, peer, netip.AddrFrom4(addr), &starting}
+		peer.AddAddress(t, netip.PrefixFrom(ways[name].addr, 24))
+	}
 	var running tasks.Group
 	defer running.Wait()
-	addr := peer.Addr().As4()
-	addr[3] = 100
+	starting.Add(len(scenarios))
 	for name, scenario := range scenarios {
-		addr[3]++
-		w := way{here, peer, netip.AddrFrom4(addr)}
-		peer.AddAddress(t, netip.PrefixFrom(w.addr, 24))
-		running.Go(func() { t.Run(name, func(t *testing.T) { scenario(t, w) }) })
+		running.Go(func() {
+			w, ran := ways[name], false
+			if t.Run(name, func(t *testing.T) { ran = true; scenario(t, w) }); !ran {
+				starting.Done() // -run has left it out
+			}
+		})
 	}
 }
 
