@@ -6,7 +6,7 @@ require (
 	github.com/ebitengine/purego v0.10.0 // indirect
 	github.com/hashicorp/yamux v0.1.2
 	github.com/stretchr/testify v1.9.0
-	go.uber.org/goleak v1.3.0 // indirect
+	go.uber.org/goleak v1.3.0
 	golang.org/x/net v0.28.0
 	golang.org/x/sync v0.8.0
 	golang.org/x/sys v0.24.0
