@@ -190,8 +190,11 @@ func TestARefusingTargetResetsOnlyItsClient(t *testing.T) {
 	eachDirection(t, testnet.SharedMemory, func(t *testing.T, r *rig) {
 		address := r.server.Addr().String()
 		require.NoError(t, r.server.Close())
+		// A call that comes after the forwarder has closed the connection gets no answer.
+		impatient := testnet.Config(r.fast.Transport)
+		impatient.SetupTimeout = 200 * time.Millisecond
 		for range 3 {
-			c, err := r.front.Dial(t.Context(), "tcp", r.Addr().String())
+			c, err := testnet.New(r.fast.Host, impatient).Dial(t.Context(), "tcp", r.Addr().String())
 			if err != nil { // the reset overtook the dial
 				require.ErrorIs(t, err, syscall.ECONNRESET)
 				continue
