@@ -56,8 +56,10 @@ func (a *attempt) start(ctx context.Context, raw syscall.RawConn) {
 		a.why = reason.Of(err)
 		return
 	}
-	if a.misses.has(destination{addr: a.target}) && a.mayFallBack() {
-		a.wait = 0
+	if why, due := a.misses.recall(destination{addr: a.target}); why != nil && a.mayFallBack() {
+		if a.wait = min(a.wait, briefWait); !due {
+			a.wait = 0
+		}
 	}
 	for _, t := range a.Engine.Transports {
 		if !a.settings.Transports.Has(t.Kind()) || t.Kind() == transport.SharedMemory && !route.Local {
@@ -123,7 +125,9 @@ func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Add
 	host := destination{addr: netip.AddrPortFrom(door.Remote.Addr(), 0)}
 	if why, due := a.misses.recall(host); why != nil && a.mayFallBack() {
 		if due {
-			go a.ask(host, func(ctx context.Context) error { return peer.Probe(ctx, t, door, a.settings) })
+			go func() {
+				_ = a.ask(host, func(ctx context.Context) error { return peer.Probe(ctx, t, door, a.settings) })
+			}()
 		}
 		return why
 	}
@@ -164,10 +168,12 @@ func (a *attempt) ask(host destination, request func(context.Context) error) *re
 	if why.Code == reason.SetupFailed && errors.Is(err, context.DeadlineExceeded) {
 		why = &reason.Error{Code: reason.NoAnswer, Cause: why.Cause}
 	}
-	if why.Code == reason.NoAnswer {
+	switch why.Code {
+	case reason.NoAnswer:
 		a.misses.add(host, why)
-	} else if why.Code == reason.PlainPeer {
+	case reason.PlainPeer:
 		a.misses.forget(host)
+	default:
 	}
 	return why
 }
@@ -187,7 +193,8 @@ func (a *attempt) call(m *peer.Member) {
 }
 
 // learn hears of the connection's path. Dials do not wait for a server that has let a
-// call run out of time, until it answers one. They still make their calls.
+// call run out of time, until it answers one. They still make their calls. Now and then
+// one waits briefly, since short connections end before any answer.
 func (a *attempt) learn(why *reason.Error) {
 	if a.abandoned.Load() {
 		return

@@ -50,12 +50,6 @@ func (m *misses) add(d destination, why *reason.Error) {
 	m.known[d] = &miss{why: why, pause: minPause, next: time.Now().Add(minPause)}
 }
 
-func (m *misses) has(d destination) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.known[d] != nil
-}
-
 // recall returns the reason for a miss. When another try is due, it tells one caller.
 func (m *misses) recall(d destination) (why *reason.Error, due bool) {
 	m.mu.Lock()

@@ -33,7 +33,7 @@ func TestMissIsRetriedByOneCallerAtGrowingIntervals(t *testing.T) {
 	assert.Equal(t, []int{1, 3, 7, 15, 31, 61, 91}, retries)
 
 	m.forget(host)
-	assert.False(t, m.has(host))
+	assert.Empty(t, m.known)
 }
 
 func TestMissesAreBounded(t *testing.T) {

@@ -167,7 +167,7 @@ func (e *Engine) dropEarlyAt(ends wire.Ends, match func(*earlyCall) bool, code r
 func (d *Doors) onRequest(t link.Transport, r link.Request) {
 	e, intro := d.engine, r.Intro()
 	if intro.Kind == 0 {
-		d.accept(context.Background(), t, r, nil)
+		_ = d.accept(context.Background(), t, r, nil) // the client has been told
 		return
 	}
 	var m *Member

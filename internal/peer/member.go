@@ -57,48 +57,73 @@ type Member struct {
 	tcp      *net.TCPConn
 	ends     wire.Ends
 	settings *settings.Settings
-	entry    *ledger.Entry
 	dialed   bool
 	needs    atomic.Uint32
+	closed   bool
 
-	peer  *Peer // kept while it is not bound, since a withdrawal may still come
-	call  wire.CallID
-	bound bool
+	presentCall
+	trust
+	leasing
+	standing
+	dialerSide
+	acceptorSide
+}
 
-	answered bool         // in the present call
-	secret   wire.Token   // of the two ends, from the first answer; before that the nonce
-	verified bool         // a marker has shown that the peer holds the connection
+// presentCall is a member's call.
+type presentCall struct {
+	peer     *Peer // kept while it is not bound, since a withdrawal may still come
+	call     wire.CallID
+	bound    bool
+	answered bool
 	ring     ringbuf.Size // that was agreed
 	exact    bool         // one of the programs has chosen it
+}
 
-	inDial    bool // dialed: Dial still waits
-	lone      bool // a marker goes alone, and has not been seen or confirmed
+// trust is what the two ends have shown each other. It outlasts calls and sessions.
+type trust struct {
+	secret    wire.Token // of the two ends, from the first answer; before that the dialer's nonce
+	verified  bool       // a marker has shown that the peer holds the connection
+	lone      bool       // a marker goes alone, and has not been seen or confirmed
 	proposals proposals
+}
 
+// leasing is a member's link, and its way back to one.
+type leasing struct {
 	lease      *Lease
 	lastLease  wire.LeaseID
 	linking    bool // a link is being made for it
 	halfClosed bool // the peer has said that it writes no more
+	comeback   *comeback
+}
 
-	on       transport.Kind // as the ledger has it
-	why      *reason.Error  // for TCP, unless a better reason comes
-	decided  bool
-	decision chan struct{} // dialed: closed once that is announced
-	timer    *time.Timer   // bounds the time until it is decided
-	doubt    *doubt
-	closed   bool
+// standing is what the ledger has been told.
+type standing struct {
+	entry   *ledger.Entry
+	on      transport.Kind
+	why     *reason.Error // for TCP, unless a better reason comes
+	decided bool
+	timer   *time.Timer // bounds the time until it is decided
+	doubt   *doubt
+}
 
-	doors     *Doors         // accepted: the listener's
-	afterHint uint64         // accepted: the last hint that may be for it
-	admission admission      // accepted
-	lasting   *Doors         // accepted: where the peer can call again
-	onClose   func()         // dialed: ends the wait for a session
-	transport link.Transport // dialed: that was agreed
-	home      link.Address   // dialed: where the peer can be called again
-	comeback  *comeback
-	outcome   chan *reason.Error // of a call that the comeback waits for
-	trusted   chan struct{}      // dialed: closed when a lone marker is confirmed
+// dialerSide is zero in an accepted member.
+type dialerSide struct {
+	inDial    bool          // Dial still waits
+	decision  chan struct{} // closed once the path is decided and announced
+	trusted   chan struct{} // closed when a lone marker is confirmed
 	observer  func(why *reason.Error)
+	onClose   func()             // ends the wait for a session
+	transport link.Transport     // that was agreed
+	home      link.Address       // where the peer can be called again
+	outcome   chan *reason.Error // of a call that the comeback waits for
+}
+
+// acceptorSide is zero in a dialed member.
+type acceptorSide struct {
+	doors     *Doors // the listener's
+	afterHint uint64 // the last hint that may be for it
+	admission admission
+	lasting   *Doors // where the peer can call again
 }
 
 func (e *Engine) newMember(s Stream, tcp *net.TCPConn, settings *settings.Settings) *Member {

@@ -141,7 +141,10 @@ func (p *Peer) onLinkMessage(m wire.Message) bool {
 	l := p.links[m.Link]
 	switch {
 	case m.Kind == wire.Offer:
-		return !p.isServer() && l == nil && p.onOffer(m)
+		if p.isServer() || l != nil {
+			return false
+		}
+		p.onOffer(m)
 	case m.Kind == wire.Drop:
 		p.onDrop(l, m)
 	case l == nil: // this side has dropped it, and said so
@@ -164,18 +167,17 @@ func (p *Peer) onLinkMessage(m wire.Message) bool {
 var errNotWanted = reason.New(reason.Busy, "no stream waits for the link")
 
 // onOffer joins a link, but only with a peer that has shown that it holds a connection.
-func (p *Peer) onOffer(m wire.Message) bool {
+func (p *Peer) onOffer(m wire.Message) {
 	l := &pooledLink{peer: p, id: m.Link}
 	member := p.members[m.Call]
 	if member == nil || !member.verified || member.linking || !member.bound || m.Ring > member.ring {
 		p.send(wire.Message{Kind: wire.Drop, Link: l.id, Code: errNotWanted.Code})
-		return true
+		return
 	}
 	l.wanted, member.linking = member, true
 	l.make(func(ctx context.Context) (*link.Link, error) {
 		return p.session.JoinLink(ctx, l.spec(m.Ring), m.Token, uint16(m.Count))
 	})
-	return true
 }
 
 var errPeerMoved = reason.New(reason.PathFailed, "the peer moved to TCP")

@@ -99,14 +99,17 @@ func (s *session) Send(messages ...wire.Message) {
 	for i := range messages {
 		s.out = messages[i].Append(s.out)
 	}
-	switch {
-	case len(s.out) > min(link.MaxBacklog, baseBacklog+linkBacklog*int(s.arena.live.Load())):
+	if len(s.out) > min(link.MaxBacklog, baseBacklog+linkBacklog*int(s.arena.live.Load())) {
 		s.out = nil
 		go s.fail(link.ErrBacklog)
-	case s.flushing:
-	case s.raw.Control(func(fd uintptr) { s.flushing = !s.flush(fd) }) != nil:
+		return
+	}
+	if s.flushing {
+		return
+	}
+	if closed := s.raw.Control(func(fd uintptr) { s.flushing = !s.flush(fd) }); closed != nil {
 		s.out = nil
-	case s.flushing:
+	} else if s.flushing {
 		go s.flushLater()
 	}
 }
