@@ -112,9 +112,8 @@ const pinnedYieldStride = 256
 func (d *groupDevice) openCQ(config CompletionQueueConfig, cpus []CPU) (cq nativeCQ, err error) {
 	stride := uint(1)
 	if len(cpus) > 0 {
-		runtime.LockOSThread() // for good: the thread ends with the goroutine
 		stride = pinnedYieldStride
-		if err := pinThread(cpus); err != nil {
+		if cq.PollerDone, err = pinThread(cpus); err != nil {
 			return cq, fmt.Errorf("verbs: a poller on the processors %v; name one that this process may use: %w", cpus, err)
 		}
 	}

@@ -3,6 +3,7 @@ package verbs
 import (
 	"math/bits"
 	"os"
+	"runtime"
 	"slices"
 	"unsafe"
 
@@ -66,14 +67,23 @@ func bindMemory(mem []byte, nodes []NUMANode) error {
 	return nil
 }
 
-// pinThread confines the calling thread.
-func pinThread(cpus []CPU) error {
+// pinThread locks the goroutine to its thread and confines that, until undo.
+func pinThread(cpus []CPU) (undo func(), err error) {
+	runtime.LockOSThread()
+	var before unix.CPUSet
+	unknown := unix.SchedGetaffinity(0, &before)
 	mask := bitmask(cpus)
 	_, _, errno := unix.RawSyscall(unix.SYS_SCHED_SETAFFINITY, 0, uintptr(len(mask)*bits.UintSize/8), uintptr(unsafe.Pointer(&mask[0])))
 	if errno != 0 {
-		return os.NewSyscallError("sched_setaffinity", errno)
+		runtime.UnlockOSThread()
+		return nil, os.NewSyscallError("sched_setaffinity", errno)
 	}
-	return nil
+	return func() {
+		// A thread that stays confined stays locked, and ends with the goroutine.
+		if unknown == nil && unix.SchedSetaffinity(0, &before) == nil {
+			runtime.UnlockOSThread()
+		}
+	}, nil
 }
 
 // yieldThread lets other threads that wait for this processor run.

@@ -10,5 +10,5 @@ func mapAnonymous(int) ([]byte, error)                   { return nil, ErrUnsupp
 func mapFile(*os.File, int64, int, bool) ([]byte, error) { return nil, ErrUnsupported }
 func unmap([]byte) error                                 { return ErrUnsupported }
 func bindMemory([]byte, []NUMANode) error                { return ErrUnsupported }
-func pinThread([]CPU) error                              { return ErrUnsupported }
+func pinThread([]CPU) (undo func(), err error)           { return nil, ErrUnsupported }
 func yieldThread()                                       {}

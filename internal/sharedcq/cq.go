@@ -33,6 +33,9 @@ func start[C any, Q Queue[C]](open func() (Native[C, Q], error)) (*sharedCQ[C, Q
 	go func() {
 		var err error
 		q.native, err = open()
+		if done := q.native.PollerDone; done != nil {
+			defer done()
+		}
 		opened <- err
 		switch {
 		case err != nil:

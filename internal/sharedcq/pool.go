@@ -42,6 +42,9 @@ type Native[C any, Q Queue[C]] struct {
 	Channel Channel[Q]
 	// Idle follows each empty poll of a poller that spins, with their number in a row.
 	Idle func(empty uint)
+	// PollerDone, if set, is the last call on the poller's goroutine, even if
+	// the Opener has failed.
+	PollerDone func()
 	// Closed, if set, is called once Queue has been closed.
 	Closed func()
 }
