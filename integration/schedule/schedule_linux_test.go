@@ -277,6 +277,7 @@ func TestEachSetUpCallFailsInTurn(t *testing.T) {
 					for nth := 1; ; nth++ {
 						w := newWorld(uint64(nth)<<16 | uint64(call)<<8 | uint64(fault))
 						w.settings.AwaitSetup = true
+						w.settings.SetupTimeout, w.settings.StallTimeout = 300*time.Millisecond, 100*time.Millisecond
 						device := w.hosts[side].device
 						if fault == 0 {
 							device.FailCall(call, nth, reason.SetupFailed)

@@ -132,7 +132,7 @@ func (m *Member) tell(why *reason.Error) {
 func sleep(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-time.After(d):
-		return true
+		return ctx.Err() == nil
 	case <-ctx.Done():
 		return false
 	}
@@ -140,8 +140,10 @@ func sleep(ctx context.Context, d time.Duration) bool {
 
 func (c *comeback) run(ctx context.Context) {
 	e := c.engine
-	longest := e.Timing.Retry
-	for pause := longest / 16; sleep(ctx, pause); pause = min(2*pause, longest) {
+	// A pause counts from the start of a try, so one that has had no answer is repeated at once.
+	longest, tried := e.Timing.Retry, time.Now()
+	for pause := longest / 16; sleep(ctx, time.Until(tried.Add(pause))); pause = min(2*pause, longest) {
+		tried = time.Now()
 		if e.Ledger.Drained(c.transport.Kind()) != nil {
 			pause = min(pause, e.Timing.Retry/8)
 			continue
@@ -153,6 +155,7 @@ func (c *comeback) run(ctx context.Context) {
 		}
 		if c.holds(ctx, p) {
 			why := c.callAll(ctx, p)
+			tried = time.Now()
 			if why != nil && why.Code != reason.Drained && why.Code != reason.PathFailed && p.ctx.Err() == nil {
 				longest *= slowRetries
 			}
