@@ -4,7 +4,6 @@ package sock
 
 import (
 	"net"
-	"net/netip"
 	"runtime"
 	"syscall"
 
