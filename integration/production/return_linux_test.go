@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -45,6 +46,7 @@ func outages(t *testing.T, why rdmanet.ReasonCode, begin func() (repair func()),
 			s.requireOn(t, rdmanet.TCP)
 			assert.Equal(t, fmt.Sprintf("tcp %s true %d", why, round), ask(t, s.client, "inspect"))
 		}
+		broken := time.Now()
 		repair()
 		repaired := time.Now()
 		for _, s := range all {
@@ -53,6 +55,9 @@ func outages(t *testing.T, why rdmanet.ReasonCode, begin func() (repair func()),
 		took := time.Since(repaired)
 		t.Logf("back after %v", took.Round(100*time.Millisecond))
 		assert.Less(t, took, returnLimit)
+		if why == rdmanet.ReasonPathFailed {
+			assert.Greater(t, time.Since(broken), peer.DefaultTiming.Hold, "the path must hold first")
+		}
 		for _, s := range all {
 			s.requireOn(t, s.transport)
 			for _, p := range []*lab.Process{s.client, s.server} {

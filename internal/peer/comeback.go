@@ -214,34 +214,40 @@ func (c *comeback) reach(ctx context.Context) (p *Peer) {
 // being returned to too soon.
 func (c *comeback) holds(ctx context.Context, p *Peer) bool {
 	e := c.engine
-	var until time.Time
-	e.do(func() {
-		if c.failed {
-			until = time.Now().Add(max(e.Timing.Hold, time.Until(c.lastReturn.Add(c.spacing))))
-		}
-	})
-	for time.Now().Before(until) {
-		select {
-		case <-p.pong.C:
-		default:
-		}
-		e.do(func() { p.send(wire.Message{Kind: wire.Ping}) })
-		select {
-		case <-p.pong.C:
-		case <-time.After(c.settings.StallTimeout):
-			return false
-		case <-p.ctx.Done():
-			return false
-		case <-ctx.Done():
-			return false
-		}
+	var failed bool
+	var earliest time.Time
+	if e.do(func() { failed, earliest = c.failed, c.lastReturn.Add(c.spacing) }); !failed {
+		return true
+	}
+	// The time counts from the first answer, since a session can outlast a short cut.
+	if !c.ping(ctx, p) {
+		return false
+	}
+	for until := time.Now().Add(max(e.Timing.Hold, time.Until(earliest))); time.Now().Before(until); {
 		// Pings also keep the server from closing the session as idle.
-		if !sleep(ctx, min(e.Timing.Hold/pingsPerHold, e.Timing.Idle)) {
+		if !sleep(ctx, min(e.Timing.Hold/pingsPerHold, e.Timing.Idle)) || !c.ping(ctx, p) {
 			return false
 		}
 	}
-	e.do(func() { c.held = !until.IsZero() })
+	e.do(func() { c.held = true })
 	return true
+}
+
+// ping reports whether the peer has answered in time.
+func (c *comeback) ping(ctx context.Context, p *Peer) bool {
+	select {
+	case <-p.pong.C:
+	default:
+	}
+	c.engine.do(func() { p.send(wire.Message{Kind: wire.Ping}) })
+	select {
+	case <-p.pong.C:
+		return true
+	case <-time.After(c.settings.StallTimeout):
+	case <-p.ctx.Done():
+	case <-ctx.Done():
+	}
+	return false
 }
 
 // callAll calls for the streams, until some are refused for a reason that is not theirs alone.
