@@ -120,7 +120,7 @@ linters:
         verbs-stands-alone:
           files: ["!$test", "${config-path}/verbs/**"]
           list-mode: lax
-          allow: [github.com/go-rdma/rdma/verbs]
+          allow: [github.com/go-rdma/rdma/verbs, github.com/go-rdma/rdma/internal/sharedcq]
           deny:
             - { pkg: github.com/go-rdma/rdma/, desc: imports point down }
         pure:

@@ -12,6 +12,7 @@ each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
 .PHONY: test test-plain compile-tests test-rdma test-quick test-oldest test-newest pin-newest
 .PHONY: soak soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos
+.PHONY: soak-return soak-crowd soak-setup
 .PHONY: check vet lint cross abi light-import
 .NOTPARALLEL:
 
@@ -52,7 +53,8 @@ pin-newest:
 	scripts/pin-newest.sh
 
 # The full-size runs. soak-scale compares times, so it wants a quiet machine.
-soak: soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos
+soak: soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos \
+	soak-return soak-crowd soak-setup
 
 soak-schedules:
 	go test -C integration -count 1 -v ./schedule -schedules 10000
@@ -74,6 +76,16 @@ soak-differential:
 soak-takeback:
 	go test -count 1 -v -timeout 0 -run TestTakingBack ./rdmanet/rma -takebacks 1000
 	go test -count 1 -v -timeout 0 -run TestTakingBack ./rdmanet/pgas -takebacks 1000
+	RDMANET_TEST_SOAK=1 go run ./internal/testkit/lab/rxe -v -run TakingBack ./rdmanet/rma
+
+soak-return:
+	RDMANET_TEST_SOAK=1 go run ./internal/testkit/lab/rxe -v -run StreamsReturn ./integration/production
+
+soak-crowd:
+	go test -C integration -count 1 -v -run '^TestACrowd' ./production -crowd 15000
+
+soak-setup:
+	go test -C integration -count 1 ./setup -hostile 300
 
 soak-chaos:
 	go test -count 1 -v -timeout 0 -run '^TestChaos$$' ./rdmanet/pgas -ranks 256

@@ -94,7 +94,8 @@ func (s *stream) doWritersChores() {
 // what it owes, and once all is safe sends FIN and lets go of the socket.
 func (s *stream) tidy() {
 	w := &s.wr
-	if s.reviewRun(); w.has(gone) {
+	s.reviewRun()
+	if w.untidy = false; w.has(gone) {
 		return
 	}
 	s.Apply(func(p *path.Stream) { w.owes = p.Writer.Owes() })
@@ -277,5 +278,8 @@ func (s *stream) letGo() {
 		w.trim.timer.Stop()
 	}
 	s.Changed()
+	if s.rd.lent.Load() != nil {
+		time.AfterFunc(s.patience(), s.endLending)
+	}
 	s.member.Close()
 }

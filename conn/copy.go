@@ -97,7 +97,20 @@ func (r receiver) Lend(w io.Writer) (int, error) {
 	if err != nil {
 		return 0, err
 	}
+	s.rd.lent.Store(s.rd.lease)
+	defer s.rd.lent.Store(nil)
+	if s.rd.has(closed) { // Close may have seen nothing lent
+		return 0, net.ErrClosed
+	}
 	n, err := w.Write(data[:min(len(data), 2*s.rd.lease.Chunk)])
 	s.consume(n)
 	return n, err
+}
+
+// endLending stops the link of a closed stream whose ring a stalled writer still holds.
+// The peer would otherwise wait for a release.
+func (s *stream) endLending() {
+	if l := s.rd.lent.Load(); l != nil {
+		l.Fail(net.ErrClosed, false)
+	}
 }

@@ -43,6 +43,7 @@ type half struct {
 	spinner spin.Waiter
 	watcher *sock.Watcher // reading: armed before a sleep on a ring
 	seen    flags
+	untidy  bool // a call has lowered changed, and left the chores
 	counter link.Counter
 	until   ringbuf.Pos
 
@@ -71,6 +72,22 @@ func (h *half) raise(f flags) bool {
 }
 
 func (h *half) lower(f flags) { h.flags.And(^uint32(f)) }
+
+// heed lowers changed for a call that acts only on what concerns itself.
+func (h *half) heed() {
+	if h.has(changed) {
+		h.untidy = true
+		h.lower(changed)
+	}
+}
+
+// recall raises changed again before such a call gives up its turn.
+func (h *half) recall() {
+	if h.untidy {
+		h.untidy = false
+		h.raise(changed)
+	}
+}
 
 // interruption returns the error of a call that must not go on, whatever has arrived.
 func (f flags) interruption() error {

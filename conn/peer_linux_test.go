@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net"
 	"os"
 	"slices"
 	"strings"
@@ -16,6 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
@@ -84,8 +86,51 @@ func TestCreditOutOfRangeResets(t *testing.T) {
 	n, err := c.Write(make([]byte, 2*ring))
 	require.ErrorIs(t, err, syscall.EPIPE)
 	assert.LessOrEqual(t, n, ring)
-	require.NoError(t, peer.Close())
 	requireReset(t, c, ringbuf.ErrProtocol.Error())
+}
+
+func TestCloseWriteBesideAWriteEndsTheStream(t *testing.T) {
+	leak.Check(t)
+	n := testnet.Sim(t, 1)
+	for range 15 {
+		a, b := pair(t, n)
+		var writer errgroup.Group
+		writer.Go(func() (err error) {
+			for err == nil {
+				_, err = a.Write([]byte("0123456789"))
+			}
+			return err
+		})
+		require.NoError(t, b.SetReadDeadline(time.Now().Add(testnet.Patience)))
+		_, err := io.CopyN(io.Discard, b, 50)
+		require.NoError(t, err)
+		require.NoError(t, a.CloseWrite())
+		_, err = io.Copy(io.Discard, b)
+		require.NoError(t, err)
+		require.ErrorIs(t, writer.Wait(), syscall.EPIPE)
+	}
+}
+
+func TestCloseDuringAStalledCopyFailsThePeersWrite(t *testing.T) {
+	leak.Check(t)
+	a, b := pair(t, sharedMemory(t))
+	unread, stalled, err := os.Pipe()
+	require.NoError(t, err)
+	defer stalled.Close()
+	var calls errgroup.Group
+	calls.Go(func() error { _, err := a.WriteTo(stalled); return err })
+	require.NoError(t, b.SetWriteDeadline(time.Now().Add(300*time.Millisecond)))
+	_, err = b.Write(make([]byte, 8<<20))
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+
+	require.NoError(t, a.Close())
+	_, err = a.Read(make([]byte, 1))
+	require.ErrorIs(t, err, net.ErrClosed)
+	require.NoError(t, b.SetWriteDeadline(time.Now().Add(testnet.Patience)))
+	_, err = b.Write(make([]byte, 64<<20))
+	assert.True(t, errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET), "%v", err)
+	require.NoError(t, unread.Close())
+	assert.Error(t, calls.Wait())
 }
 
 func TestEndBeyondTheRingIsNoEndOfStream(t *testing.T) {
@@ -193,16 +238,22 @@ func TestScribblingHarmsOnePeerOnly(t *testing.T) {
 		client, server := pair(t, sharedMemory(t))
 		mapping := slices.DeleteFunc(sharedMappings(t), func(m [2]int64) bool { return slices.Contains(others, m) })
 		require.NotEmpty(t, mapping)
+		// The victims may let go of their mappings before the noise is complete.
+		size := uintptr(mapping[0][1] - mapping[0][0])
+		own, _, errno := unix.Syscall6(unix.SYS_MREMAP, uintptr(mapping[0][0]), 0, size, unix.MREMAP_MAYMOVE, 0, 0)
+		require.Zero(t, errno)
 		var calls errgroup.Group
 		victims := []*conn.Conn{client, server}
 		for _, c := range victims {
 			calls.Go(func() error { _, err := io.Copy(io.Discard, c); return err })
 			calls.Go(func() error { _, err := io.Copy(c, rand.NewChaCha8([32]byte{seed})); return err })
 		}
-		noise := make([]byte, mapping[0][1]-mapping[0][0])
+		noise := make([]byte, size)
 		_, _ = rand.NewChaCha8([32]byte{seed, 1}).Read(noise)
-		_, err := memory.WriteAt(noise, mapping[0][0])
+		_, err := memory.WriteAt(noise, int64(own))
 		require.NoError(t, err)
+		_, _, errno = unix.Syscall(unix.SYS_MUNMAP, own, size, 0)
+		require.Zero(t, errno)
 
 		want, got := noise[:ring], make([]byte, ring)
 		_, err = io.Copy(a, bytes.NewReader(want))

@@ -23,14 +23,16 @@ type reader struct {
 	half
 	turn       sync.Mutex
 	ring       ringbuf.Reader
-	onRing     atomic.Bool  // lease is set
-	resendable atomic.Int64 // the most that the peer may send again, after a run on RDMA
-	finAt      time.Time    // when the lifeline was seen to have ended during this run
+	onRing     atomic.Bool           // lease is set
+	resendable atomic.Int64          // the most that the peer may send again, after a run on RDMA
+	lent       atomic.Pointer[lease] // whose ring a copy is writing from
+	giveUpAt   time.Time             // on the session, once the lifeline has ended during this run
 
 	_ [64]byte // keeps the writer's fields off these cache lines
 }
 
 func (s *stream) leaveReader() {
+	s.rd.recall()
 	s.rd.turn.Unlock()
 	if s.rd.has(changed) {
 		s.doReadersChores()
@@ -57,6 +59,9 @@ func (s *stream) doReadersChores() {
 
 func (s *stream) read(p []byte) (int, error) {
 	r := &s.rd
+	if r.has(closed) {
+		return 0, net.ErrClosed
+	}
 	r.turn.Lock()
 	defer s.leaveReader()
 	if len(p) == 0 {
@@ -98,7 +103,8 @@ func (s *stream) next(p []byte, block bool) (ring []byte, n int, err error) {
 		case over:
 			s.endReadRun()
 		case f&(changed|inputReady) != 0:
-			if r.lower(changed | inputReady); f&inputReady != 0 {
+			if r.heed(); f&inputReady != 0 {
+				r.lower(inputReady)
 				s.lookAtLifeline()
 			}
 		case f&shut != 0:
@@ -172,7 +178,7 @@ func (s *stream) beginReadRun() {
 	}
 	l.reading = inUse
 	s.mu.Unlock()
-	r.lease, r.ring, r.finAt, r.watcher = l, ringbuf.NewReader(l.Size(), l.InStart), time.Time{}, &s.watcher
+	r.lease, r.ring, r.giveUpAt, r.watcher = l, ringbuf.NewReader(l.Size(), l.InStart), time.Time{}, &s.watcher
 	if r.onRing.Store(true); !l.Direct() {
 		r.resendable.Store(int64(len(l.In) + wire.RecordSize))
 	}
@@ -210,14 +216,14 @@ func (s *stream) lookAtLifeline() {
 	case in.Data:
 		r.lease.Fail(errPeerMoved, false)
 	case !in.FIN && !in.Reset:
-	case r.finAt.IsZero():
-		r.finAt, r.watcher = time.Now(), nil
+	case r.giveUpAt.IsZero():
 		patience := s.patience()
 		if in.Reset {
 			patience /= 16 // a release is on its way, or nothing
 		}
+		r.giveUpAt, r.watcher = time.Now().Add(patience), nil
 		time.AfterFunc(patience, s.lifelineReady)
-	default:
+	case !time.Now().Before(r.giveUpAt):
 		r.lease.Fail(errPeerLeft, false)
 	}
 }
@@ -247,7 +253,8 @@ func (s *stream) readLifeline(p []byte, f flags, block bool) (n int, done bool, 
 		s.beginReadRun()
 		return 0, false, nil
 	case path.AwaitMarker:
-		return 0, !block, s.awaitMarker(room, f, block)
+		s.awaitMarker(room, f, block)
+		return 0, !block, nil
 	case path.ReadDirect, path.ReadSpare:
 		if len(room) == 0 {
 			return 0, true, nil
@@ -328,18 +335,19 @@ func (s *stream) takenError() error {
 
 // awaitMarker waits for the rest of a marker, or for the news that it is none. Without a
 // session that news cannot come, and the rest is given the time that a close would give.
-func (s *stream) awaitMarker(room []byte, f flags, block bool) error {
+func (s *stream) awaitMarker(room []byte, f flags, block bool) {
 	r := &s.rd
 	if f&(changed|inputReady) != 0 {
-		r.lower(changed | inputReady)
-		return nil
+		r.heed()
+		r.lower(inputReady)
+		return
 	}
 	s.mu.Lock()
 	ended := s.path.Reader.HasEnded()
 	s.mu.Unlock()
 	if !ended && f&shut == 0 {
 		if _, nothing, _ := s.readSocket(room, false, false); !nothing {
-			return nil
+			return
 		}
 		s.watcher.Arm()
 	}
@@ -350,7 +358,6 @@ func (s *stream) awaitMarker(room []byte, f flags, block bool) error {
 	if block && r.pause(f, timeout) {
 		s.Apply(func(p *path.Stream) { p.Reader.Unsettled() })
 	}
-	return nil
 }
 
 // readLoneMarker reads for a program that does not. What is no marker is held for it.

@@ -167,9 +167,15 @@ func (s *stream) writable() *lease {
 
 // reset gives up on a connection whose peer has broken the protocol.
 func (s *stream) reset(cause error) {
-	s.Apply(func(p *path.Stream) { p.Reader.Break(cause) })
+	s.mu.Lock()
+	s.path.Reader.Break(cause)
+	leases := slices.Clone(s.leases)
+	s.mu.Unlock()
 	s.wr.raise(broken)
 	sock.Reset(s.lifeline)
+	for _, l := range leases {
+		l.Fail(cause, false)
+	}
 	s.Changed()
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -50,6 +51,7 @@ func (w *writer) enter() {
 }
 
 func (s *stream) leaveWriter() {
+	s.wr.recall()
 	s.wr.turn.Unlock()
 	if s.wr.has(changed) {
 		s.doWritersChores()
@@ -221,7 +223,7 @@ func (s *stream) beginWriteRun(id wire.LeaseID) {
 // reviewRun ends the run if its link has stopped, or the peer reads it no more.
 func (s *stream) reviewRun() {
 	w := &s.wr
-	if w.lower(changed); w.lease != nil && w.lease.Has(peer.Over) {
+	if w.heed(); w.lease != nil && w.lease.Has(peer.Over) {
 		s.endWriteRun()
 	}
 }
@@ -311,9 +313,7 @@ func (s *stream) beginSend(n int) (prefix []byte, payload int, err error) {
 	}
 	var timeout <-chan time.Time
 	for {
-		if w.has(changed) {
-			w.lower(changed)
-		}
+		w.heed()
 		f := w.load() &^ changed
 		if err := f.writeError(); err != nil {
 			return nil, 0, err
@@ -356,6 +356,13 @@ func (s *stream) endSend(sent int, payload []byte) int {
 	return n
 }
 
+// connectionErrors are those with which the kernel ends a connection. A copy can also
+// fail with one of its file.
+var connectionErrors = []syscall.Errno{
+	syscall.ECONNRESET, syscall.ECONNABORTED, syscall.ECONNREFUSED, syscall.ETIMEDOUT, syscall.EPROTO, syscall.EACCES,
+	syscall.EHOSTUNREACH, syscall.EHOSTDOWN, syscall.ENETUNREACH, syscall.ENETDOWN,
+}
+
 // send writes to the lifeline, and keeps an error that a read would otherwise have got.
 func (s *stream) send(write func() (int64, error)) (int, error) {
 	s.sending.Lock()
@@ -369,7 +376,7 @@ func (s *stream) send(write func() (int64, error)) (int, error) {
 		err = net.ErrClosed
 	case errors.Is(err, net.ErrClosed) && !s.wr.has(closed):
 		err = errBrokenPipe // the stream has been reset
-	case errors.Is(err, syscall.ECONNRESET), errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.EHOSTUNREACH):
+	case slices.ContainsFunc(connectionErrors, func(e syscall.Errno) bool { return errors.Is(err, e) }):
 		cause := err
 		s.cause.CompareAndSwap(nil, &cause)
 	}

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/go-rdma/rdma/internal/sharedcq" //nolint:depguard // it lies below verbs, and imports only the standard library
+	"github.com/go-rdma/rdma/internal/sharedcq"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"runtime"
 	"syscall"
 
-	"github.com/go-rdma/rdma/internal/sharedcq" //nolint:depguard // it lies below verbs, and imports only the standard library
+	"github.com/go-rdma/rdma/internal/sharedcq"
 )
 
 type (

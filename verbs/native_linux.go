@@ -15,6 +15,7 @@ import (
 func openLibrary(name string, symbols []symbol) error {
 	runtime.LockOSThread() // the loader keeps the cause of a failure for each thread
 	defer runtime.UnlockOSThread()
+	defer keepSystemStack()()
 	library, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrNoLibrary, err)
@@ -27,11 +28,6 @@ func openLibrary(name string, symbols []symbol) error {
 		*s.function = function{name: s.name, address: address}
 	}
 	return nil
-}
-
-func callC(address uintptr, args []uintptr) uintptr {
-	result, _, _ := purego.SyscallN(address, args...)
-	return result
 }
 
 // pollable returns a duplicate of a library's descriptor that is in Go's

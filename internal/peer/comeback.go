@@ -29,6 +29,7 @@ type comeback struct {
 	waiting table[*Member, *Peer] // with the session that is kept, or nil
 	cancel  context.CancelFunc    // ends the goroutine; nil if there is none
 
+	slow       bool // the path works, and some streams get no link
 	failed     bool // the path has failed since streams last returned
 	held       bool // and has then worked for long enough
 	lastReturn time.Time
@@ -73,6 +74,11 @@ func (m *Member) seekReturn(why *reason.Error) {
 			c.spacing = min(max(2*c.spacing, least), 4*least)
 		}
 	}
+	if c.slow && c.cancel != nil { // this stream need not share that long pause
+		c.cancel()
+		c.cancel = nil
+	}
+	c.slow = false
 	if m.startWaiting(); c.cancel == nil {
 		var ctx context.Context
 		ctx, c.cancel = context.WithCancel(context.Background())
@@ -158,6 +164,7 @@ func (c *comeback) run(ctx context.Context) {
 			tried = time.Now()
 			if why != nil && why.Code != reason.Drained && why.Code != reason.PathFailed && p.ctx.Err() == nil {
 				longest *= slowRetries
+				e.do(func() { c.slow = ctx.Err() == nil })
 			}
 		}
 		e.do(p.release)
@@ -285,7 +292,7 @@ func (c *comeback) callAll(ctx context.Context, p *Peer) (refusal *reason.Error)
 				return nil
 			}
 		}
-		if refusal != nil {
+		if refusal != nil && refusal.Code != errUnread.Code {
 			break
 		}
 	}

@@ -21,11 +21,13 @@ const (
 	PeerEnded
 	// PeerReleased: nor does it read any more.
 	PeerReleased
+	// Failed: the link is being stopped.
+	Failed
 	// Stopped: the link's positions are final.
 	Stopped
 
 	// Over is any reason for the writer to leave.
-	Over = PeerReleased | Stopped
+	Over = PeerReleased | Failed | Stopped
 )
 
 // Lease is a stream's use of a link, which lasts until the stream releases it.
@@ -158,7 +160,7 @@ func (l *Lease) onMessage(message wire.Message) bool {
 // End tells the peer that the stream is half closed, with all confirmed up to written.
 func (l *Lease) End(written ringbuf.Pos) {
 	l.link.peer.engine.do(func() {
-		if !l.link.dead {
+		if !l.link.dead && !l.released {
 			l.link.peer.send(wire.Message{Kind: wire.End, Link: l.link.id, Serial: uint32(l.ID), Position: uint64(written)})
 		}
 	})
@@ -167,10 +169,18 @@ func (l *Lease) End(written ringbuf.Pos) {
 // Dedicate keeps the link from being leased again.
 func (l *Lease) Dedicate() { l.link.peer.engine.do(func() { l.dedicated = true }) }
 
-// Fail stops the link, and returns when it has stopped.
+// Fail stops the link, and returns when it has stopped. After Release it does nothing,
+// since the link may be another stream's.
 func (l *Lease) Fail(why error, certain bool) {
-	l.link.peer.engine.do(func() { l.link.fail(why, 0, certain) })
-	l.link.stop()
+	var held bool
+	l.link.peer.engine.do(func() {
+		if held = !l.released; held {
+			l.link.fail(why, 0, certain)
+		}
+	})
+	if held {
+		l.link.stop()
+	}
 }
 
 // Release ends the stream's use of the rings. Unless the link has stopped, all that was

@@ -232,6 +232,9 @@ func (l *pooledLink) kill(why *reason.Error, stalled time.Duration, certain bool
 	if l.Link != nil {
 		go l.stop()
 	}
+	if l.lease != nil && !l.lease.released {
+		l.lease.raise(Failed)
+	}
 	if m := l.wanted; l.isWantedBy(m) && m.lease == nil {
 		if why.Code == reason.SetupFailed {
 			p.failure = failure{why: why, until: time.Now().Add(p.engine.Timing.Retry)}

@@ -62,7 +62,7 @@ var remedies = map[Code]string{
 	Memlock:      "raise `ulimit -l` (Docker: --ulimit memlock=-1, systemd: LimitMEMLOCK=infinity) and RDMANET_PINNED_MEMORY",
 	PlainPeer:    "use rdmanet on both sides; if the peer does, ask its end of the connection for the reason",
 	NoAnswer:     "check that the server is not stopped or overloaded and, between hosts, that it has an RDMA device and RoCE (UDP port 4791) passes; or raise RDMANET_SETUP_TIMEOUT",
-	NotSeen:      "dial the server's own address, without NAT or a proxy in between",
+	NotSeen:      "accept sooner, give the listening socket to one process, or dial the server's own address, without NAT or a proxy in between",
 	Untrusted:    "find the process that holds the door (`ss -xlp`), or give both sides the same RDMANET_ADDRESS_MAP",
 	Version:      "upgrade the side that runs the older rdmanet",
 	Busy:         "dial less at once, accept sooner, or raise the limit that is named (for open files, `ulimit -n`)",

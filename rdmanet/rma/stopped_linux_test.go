@@ -207,7 +207,11 @@ func TestTakingBackFromStoppedAndKilledPeers(t *testing.T) {
 func TestRDMATakingBackFromStoppedAndKilledPeers(t *testing.T) {
 	here, there := lab.RDMAHosts(t)
 	peer := remotePeer{host: there, transport: rdmanet.RDMA}
-	takeBack(t, 50, here, peer, peer)
+	runs := 8
+	if os.Getenv("RDMANET_TEST_SOAK") != "" {
+		runs = 50
+	}
+	takeBack(t, runs, here, peer, peer)
 }
 
 // A peer's card keeps the pages that a fence replaces.
