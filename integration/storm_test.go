@@ -11,10 +11,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/go-rdma/rdma/internal/testkit/sim"
+	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
-	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/go-rdma/rdma/bench/internal/trial"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -20,10 +21,11 @@ var RDMANetToPlain = Network{Name: RDMANet.Name, Listen: TCP.Listen, Dial: dialP
 // device is the RDMA device of this process's connections.
 var device atomic.Pointer[string]
 
-// Config is the default one, except that shared memory may not stand in for RDMA.
+// Config is the default one, except that shared memory may not stand in for RDMA,
+// and that a dial waits for its RDMA link, so that no part of a trial is on TCP.
 func Config(s trial.Setup) rdmanet.Config {
 	if s.Transport == rdmanet.RDMA {
-		return rdmanet.Config{Transports: []rdmanet.Transport{rdmanet.RDMA, rdmanet.TCP}}
+		return rdmanet.Config{Transports: []rdmanet.Transport{rdmanet.RDMA, rdmanet.TCP}, SetupTimeout: time.Second}
 	}
 	return rdmanet.Config{}
 }
