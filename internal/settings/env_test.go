@@ -46,7 +46,7 @@ func TestOrdinarySpellings(t *testing.T) {
 		{"RDMANET_RING_SIZE", func(s *S) { s.RingSize = settings.MaxRingSize }, []string{"64M"}},
 		{"RDMANET_PINNED_MEMORY", func(s *S) { s.PinnedMemory = 6 * settings.GiB }, []string{"6G", "6 gib", "6144Mi"}},
 		{"RDMANET_PINNED_MEMORY", func(s *S) { s.PinnedMemory = 1 << 60 }, []string{"Unlimited", "infinity", "-1"}},
-		{"RDMANET_SETUP_TIMEOUT", func(s *S) { s.SetupTimeout = 1500 * time.Millisecond }, []string{"1.5s", "1500ms", "1500 MS", "1s 500ms"}},
+		{"RDMANET_SETUP_TIMEOUT", func(s *S) { s.SetupTimeout, s.AwaitSetup = 1500*time.Millisecond, true }, []string{"1.5s", "1500ms", "1500 MS", "1s 500ms"}},
 		{"RDMANET_STALL_TIMEOUT", func(s *S) { s.StallTimeout = time.Minute }, []string{"1m", "60S"}},
 		{"RDMANET_ACK_TIMEOUT", func(s *S) { s.AckTimeout = 4 * time.Millisecond }, []string{"4ms"}},
 		{"RDMANET_SPIN", func(s *S) { s.Spin = 7 * time.Microsecond }, []string{"7us", "7µs", "7 US"}},
