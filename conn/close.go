@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/go-rdma/rdma/internal/link"
@@ -174,17 +175,23 @@ func (s *stream) closeWrite() error {
 	if w.has(closed) {
 		return net.ErrClosed
 	}
+	// The chores may send the FIN first. Another would fail once the peer has closed too.
+	again := w.has(shut)
 	w.raise(shut | changed)
 	if w.turn.TryLock() {
 		defer s.leaveWriter()
-		w.ended, w.endErr = false, nil
+		if again {
+			w.ended, w.endErr = false, nil
+		}
 		s.tidy()
 		return w.endErr
 	}
 	// A Write that is blocked in the socket wakes only if that is shut.
 	var onSocket bool
 	if s.Apply(func(p *path.Stream) { onSocket = p.Writer.State() != path.OnLink && !p.Writer.Owes() }); onSocket {
-		return unwrapOp(s.lifeline.CloseWrite())
+		if err := unwrapOp(s.lifeline.CloseWrite()); again || !errors.Is(err, syscall.ENOTCONN) {
+			return err
+		}
 	}
 	s.doWritersChores()
 	return nil
