@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net"
@@ -308,9 +309,12 @@ func (s *stream) lifelineEnded(err error) error {
 		s.wr.raise(broken) // a link may not have heard of it yet
 	}
 	s.mu.Lock()
-	bare := s.path.Reader.State() == path.Bare
+	bare, marked := s.path.Reader.State() == path.Bare, s.path.Writer.State() >= path.Framed
 	s.mu.Unlock()
 	if bare {
+		if err == io.EOF && marked { // the write of a marker may have taken the socket's error
+			return cmp.Or(s.takenError(), err)
+		}
 		return err
 	}
 	if err == io.EOF {
