@@ -3,6 +3,7 @@ package conn
 import (
 	"io"
 	"net"
+	"runtime"
 
 	"github.com/go-rdma/rdma/conn/internal/iocopy"
 	"github.com/go-rdma/rdma/internal/path"
@@ -17,12 +18,22 @@ func (s *stream) readFrom(r io.Reader) (int64, error) {
 		s.secure()
 		s.leaveWriter()
 	}()
-	return iocopy.ReadFrom(sender{s}, r)
+	inner := r
+	if limited, ok := r.(*io.LimitedReader); ok {
+		inner = limited.R
+	}
+	if c, ok := inner.(*Conn); ok {
+		defer runtime.KeepAlive(c)
+		return iocopy.ReadFrom(sender{s}, r, receiver{c.s})
+	}
+	return iocopy.ReadFrom(sender{s}, r, nil)
 }
 
 func (s *stream) writeTo(w io.Writer) (int64, error) {
-	_, ours := w.(*Conn)
-	return iocopy.WriteTo(w, receiver{s}, ours)
+	if c, ok := w.(*Conn); ok {
+		return iocopy.WriteTo(w, receiver{s}, otherConn{sender{c.s}, c})
+	}
+	return iocopy.WriteTo(w, receiver{s}, nil)
 }
 
 // sender implements [iocopy.Sender]. The copy as a whole waits for its bytes to be safe,
@@ -62,7 +73,7 @@ func (d sender) SendFile(file io.Reader, limit int64) (n int, done bool, err err
 	s := d.s
 	s.mu.Lock()
 	// Its first bytes have to be known, for a call that comes later.
-	bare := s.path.Writer.State() == path.Bare && s.path.Writer.Offset() >= path.MinOpening
+	bare := s.path.Writer.State() == path.Bare && s.path.Writer.Offset() >= path.MaxOpening
 	s.mu.Unlock()
 	if !bare {
 		return 0, false, nil

@@ -221,6 +221,15 @@ func (r *Reader) Received(p []byte) int {
 	return n
 }
 
+// Spliced takes the result of a direct read whose n bytes have not been seen. They lie
+// behind the opening, and no call has come between it and the Direct that allowed them.
+func (r *Reader) Spliced(n int) {
+	if r.state == Framed {
+		r.left -= n
+	}
+	r.offset += wire.Offset(n)
+}
+
 // Take copies held bytes of the program's to p.
 func (r *Reader) Take(p []byte) int {
 	n := copy(p, r.held[:min(len(r.held), r.Direct())])

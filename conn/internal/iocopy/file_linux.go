@@ -35,6 +35,13 @@ func kindOf(raw syscall.RawConn) kind {
 	return k
 }
 
+// appends reports whether a file has O_APPEND, which rules out splice.
+func appends(raw syscall.RawConn) bool {
+	var flags int
+	_ = raw.Control(func(fd uintptr) { flags, _ = unix.FcntlInt(fd, unix.F_GETFL, 0) })
+	return flags&unix.O_APPEND != 0
+}
+
 // file reads a regular file or a block device by its descriptor.
 type file struct {
 	raw    syscall.RawConn

@@ -10,6 +10,8 @@ import (
 // Only Linux has rings, so no file is told from any other reader here.
 func kindOf(syscall.RawConn) kind { return other }
 
+func appends(syscall.RawConn) bool { return false }
+
 type file struct {
 	raw    syscall.RawConn
 	direct bool

@@ -3,8 +3,9 @@
 //
 // The reference is *net.TCPConn on Linux. That sends a regular file with sendfile,
 // which takes from the file only what the socket takes, reads an O_DIRECT file
-// into aligned pages, and keeps other writes out until it is done. Most other
-// copies go through io.Copy's buffer.
+// into aligned pages, and keeps other writes out until it is done. It splices
+// from one stream socket to another, or to a file. Other copies go through
+// io.Copy's buffer.
 //
 // The ring itself is handed only to readers and writers that just move bytes and
 // accept a slice of any length: memory, stored files, pipes and stream sockets.

@@ -14,8 +14,9 @@ import (
 )
 
 // Sender is the writing side of a stream. Its lock is the turn to write, which
-// the other methods need.
+// the other methods need, except for those of a Sink.
 type Sender interface {
+	Sink
 	sync.Locker
 	io.Writer
 	// Space returns free bytes of the ring, or none if a write would wait, fail
@@ -32,7 +33,8 @@ type Sender interface {
 
 // ReadFrom copies r to dst until io.EOF. If r is a file that can seek, or an
 // io.LimitedReader of one, it is left just behind the last byte that was counted.
-func ReadFrom(dst Sender, r io.Reader) (int64, error) {
+// ours is set if r is another stream, or an io.LimitedReader of one.
+func ReadFrom(dst Sender, r io.Reader, ours Source) (int64, error) {
 	limit, ok := r.(*io.LimitedReader)
 	if !ok {
 		limit = &io.LimitedReader{R: r, N: math.MaxInt64}
@@ -40,7 +42,7 @@ func ReadFrom(dst Sender, r io.Reader) (int64, error) {
 	if limit.N <= 0 {
 		return 0, nil
 	}
-	src := source{Reader: r, size: pieceSize}
+	src, from := source{Reader: r, size: pieceSize}, ours
 	switch k, raw := classify(limit.R); {
 	case k == stored, k == direct, k == generated && isStandard(limit.R):
 		// Like sendfile, this goes round the Read of a type that wraps the file.
@@ -66,12 +68,19 @@ func ReadFrom(dst Sender, r io.Reader) (int64, error) {
 		c, _ := limit.R.(syscall.Conn)
 		src.inPlace = true
 		src.await = func() bool { return limit.N <= 0 || sock.AwaitInput(c) }
+		if s, ok := c.(socketConn); ok {
+			from = socket{s}
+		}
 	default:
-		switch limit.R.(type) {
+		switch r := limit.R.(type) {
+		case onlyReader:
+			from = r.src
 		case *bytes.Reader, *bytes.Buffer, *strings.Reader:
 			src.inPlace = true
 		}
 	}
+	src.splicer = splicer{from: from, to: dst, limit: &limit.N}
+	defer src.splicer.close()
 	n, err := src.copyTo(dst)
 	return n, ignoreEOF(err)
 }
@@ -87,7 +96,8 @@ type source struct {
 	// sendFile, if set, is tried first for each piece. It is called with the turn.
 	sendFile func(Sender) (n int, done bool, err error)
 	// unread, if set, gives back the last n bytes that were read.
-	unread func(n int) error
+	unread  func(n int) error
+	splicer splicer
 }
 
 // minSpace is the least that is read in place. A shorter read from a pipe in
@@ -106,9 +116,11 @@ func (s *source) copyTo(dst Sender) (total int64, err error) {
 		n, done := 0, false
 		if s.sendFile != nil {
 			n, done, err = s.sendFile(dst)
+		} else {
+			n, done, err = s.splicer.step(total)
 		}
 		// The wait for input comes first, so that no other call waits behind it.
-		if !done && s.inPlace && (s.await == nil || s.await()) {
+		if !done && s.inPlace && !dst.OnSocket() && (s.await == nil || s.await()) {
 			n, done, err = s.readInPlace(dst)
 		}
 		if !done {
