@@ -328,8 +328,10 @@ func TestSplicedCopyEndsAsOnTCP(t *testing.T) {
 				assertSpliced(t, copying.wait(t))
 				require.ErrorIs(t, copying.err, test.want)
 				if test.want != nil {
-					require.IsType(t, &net.OpError{}, copying.err)
-					assert.Equal(t, "writeto", copying.err.(*net.OpError).Op) //nolint:errorlint // programs assert the type
+					var op *net.OpError
+					require.ErrorAs(t, copying.err, &op)
+					assert.Same(t, op, copying.err, "programs assert the type")
+					assert.Equal(t, "writeto", op.Op)
 					assert.Equal(t, errors.Is(test.want, os.ErrDeadlineExceeded), os.IsTimeout(copying.err))
 				}
 				if name == "ResetDestination" {
@@ -490,16 +492,28 @@ func TestSplicedCopyTakesALinkAndLeavesIt(t *testing.T) {
 			r := newRelay(t, writer, reader, seed)
 			r.requireOn(t, transport.TCP)
 			r.pass(t, 4*mib, open)
-			r.requireOn(t, transport.SharedMemory)
-
-			defer rdmanet.Resume(rdmanet.SharedMemory)
-			r.pass(t, 4*mib, func() { rdmanet.Drain(rdmanet.SharedMemory) })
-			r.requireOn(t, transport.TCP)
-			r.pass(t, 4*mib, func() { rdmanet.Resume(rdmanet.SharedMemory) })
-			r.requireOn(t, transport.SharedMemory)
-			r.finish(t)
+			r.moveAndReturn(t, rdmanet.SharedMemory)
 		})
 	}
+}
+
+func TestCopySplicesAfterAMove(t *testing.T)     { spliceAfterAMove(t, testnet.Sim(t, 3)) }
+func TestRDMACopySplicesAfterAMove(t *testing.T) { spliceAfterAMove(t, testnet.RDMA(t)) }
+
+func spliceAfterAMove(t *testing.T, n testnet.Network) {
+	client, server := n.Pair(t)
+	newRelay(t, client, server, 5).moveAndReturn(t, rdmanet.RDMA)
+}
+
+func (r *relay) moveAndReturn(t *testing.T, fast rdmanet.Transport) {
+	t.Helper()
+	r.requireOn(t, transport.Kind(fast))
+	defer rdmanet.Resume(fast)
+	r.pass(t, 4*mib, func() { rdmanet.Drain(fast) })
+	r.requireOn(t, transport.TCP)
+	r.pass(t, 4*mib, func() { rdmanet.Resume(fast) })
+	r.requireOn(t, transport.Kind(fast))
+	r.finish(t)
 }
 
 // The test plays both engines. The marker comes during the reader's copy, or lies behind
