@@ -289,4 +289,5 @@ func (s *stream) letGo() {
 		time.AfterFunc(s.patience(), s.endLending)
 	}
 	s.member.Close()
+	linkedStreams.remove(s)
 }

@@ -105,17 +105,20 @@ func (c *Conn) SetReadDeadline(t time.Time) error { return c.wrap("set", c.s.rd.
 // SetWriteDeadline implements net.Conn.
 func (c *Conn) SetWriteDeadline(t time.Time) error { return c.wrap("set", c.s.wr.setDeadline(t)) }
 
-// SetKeepAlive applies to the lifeline, whose keepalive finds a silent host.
-func (c *Conn) SetKeepAlive(on bool) error { return c.option(c.s.lifeline.SetKeepAlive(on)) }
-
-// SetKeepAliveConfig applies to the lifeline.
-func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
-	return c.option(c.s.lifeline.SetKeepAliveConfig(config))
+// SetKeepAlive applies to the lifeline, whose keepalive finds a silent host. While the
+// stream is busy on a link, its lifeline is probed at least every 15 s all the same.
+func (c *Conn) SetKeepAlive(on bool) error {
+	return c.option(c.s.setKeepAlive(func() error { return c.s.lifeline.SetKeepAlive(on) }))
 }
 
-// SetKeepAlivePeriod applies to the lifeline.
+// SetKeepAliveConfig applies to the lifeline, as [Conn.SetKeepAlive] does.
+func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
+	return c.option(c.s.setKeepAlive(func() error { return c.s.lifeline.SetKeepAliveConfig(config) }))
+}
+
+// SetKeepAlivePeriod applies to the lifeline, as [Conn.SetKeepAlive] does.
 func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
-	return c.option(c.s.lifeline.SetKeepAlivePeriod(d))
+	return c.option(c.s.setKeepAlive(func() error { return c.s.lifeline.SetKeepAlivePeriod(d) }))
 }
 
 // SetNoDelay applies to the lifeline. The ring never delays a write by a timer.

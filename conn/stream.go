@@ -36,6 +36,8 @@ type stream struct {
 	member   *peer.Member
 	watcher  sock.Watcher
 
+	keepAlive keepAlive
+
 	rd reader
 	wr writer
 
@@ -84,6 +86,7 @@ func (s *stream) Attach(l *peer.Lease) bool {
 		return false
 	}
 	s.leases = append(s.leases, &lease{Lease: l, written: l.OutStart})
+	linkedStreams.add(s)
 	return true
 }
 
