@@ -85,7 +85,13 @@ func (f function) create(args ...uintptr) (uintptr, error) {
 }
 
 func (f function) failure(errno syscall.Errno) error {
-	return os.NewSyscallError(f.name, errno)
+	err := os.NewSyscallError(f.name, errno)
+	if errno == syscall.EACCES {
+		if cause := f.explainDenial(); cause != nil {
+			return fmt.Errorf("%w: %w", cause, err)
+		}
+	}
+	return err
 }
 
 // invalid refuses a call before it is made.

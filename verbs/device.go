@@ -43,9 +43,9 @@ const (
 )
 
 // Devices describes the devices that this process can open. It fails as [Probe]
-// does, or if there is none.
+// does without libraries or a device, or if there is none that has a driver.
 func Devices() ([]Device, error) {
-	if err := Probe(); err != nil {
+	if err := probeDevice(); err != nil {
 		return nil, err
 	}
 	var count int32

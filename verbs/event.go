@@ -99,7 +99,8 @@ type EventChannel struct {
 	ids map[uintptr]*ID
 }
 
-// NewEventChannel makes an event channel. It fails as [Probe] does.
+// NewEventChannel makes an event channel. It fails as [Probe] does without libraries
+// or a device.
 func NewEventChannel() (*EventChannel, error) {
 	if err := probeManager(); err != nil {
 		return nil, err

@@ -34,6 +34,9 @@ var eventLoop struct {
 // that the program needs no [EventChannel]. Its events are dropped until
 // [ID.SetOwner]. It fails as [Probe] does.
 func NewOwnedID() (*ID, error) {
+	if err := checkCredentials(); err != nil {
+		return nil, cmp.Or(probeDevice(), err)
+	}
 	eventLoop.Lock()
 	defer eventLoop.Unlock()
 	if eventLoop.channel == nil {
@@ -69,9 +72,23 @@ func (ch *EventChannel) stopIfUnused() {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	if eventLoop.channel == ch && len(ch.ids) == 0 {
-		eventLoop.channel = nil
-		_ = ch.events.file.SetReadDeadline(time.Unix(1, 0))
+		ch.stop()
 	}
+}
+
+// stopEventLoop fails the owners of all IDs, without waiting for an event that cannot be read.
+func stopEventLoop() {
+	eventLoop.Lock()
+	defer eventLoop.Unlock()
+	if eventLoop.channel != nil {
+		eventLoop.channel.stop()
+	}
+}
+
+// stop ends the event loop, whose channel ch is. The caller holds eventLoop's lock.
+func (ch *EventChannel) stop() {
+	eventLoop.channel = nil
+	_ = ch.events.file.SetReadDeadline(time.Unix(1, 0))
 }
 
 // dispatch is the event loop's goroutine.
@@ -79,7 +96,7 @@ func (ch *EventChannel) dispatch() {
 	for {
 		e, err := ch.Next()
 		if err != nil {
-			ch.abandon(fmt.Errorf("verbs: reading the connection manager's events: %w", err))
+			ch.abandon(cmp.Or(checkCredentials(), fmt.Errorf("verbs: reading the connection manager's events: %w", err)))
 			return
 		}
 		if o := cmp.Or(e.Listener, e.ID).owner.Load(); o != nil {

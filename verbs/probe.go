@@ -10,9 +10,17 @@ import (
 
 // Probe loads the libraries and checks that this process may open a device.
 // It prints nothing. The error wraps [ErrUnsupported], [ErrStaticBuild],
-// [ErrNoLibrary] or [ErrNoDevice], or says why no device file opens, as with
-// [fs.ErrPermission].
+// [ErrNoLibrary], [ErrNoDevice] or [ErrCredentials], or says why no device file
+// opens, as with [fs.ErrPermission].
 func Probe() error {
+	if err := probeDevice(); err != nil {
+		return err
+	}
+	return checkCredentials()
+}
+
+// probeDevice is [Probe] for what works on a locked thread whatever the credentials.
+func probeDevice() error {
 	if err := load(); err != nil {
 		return err
 	}
@@ -48,10 +56,10 @@ func findDevice(classDir, nodeDir string) error {
 	return fmt.Errorf("%w in %s", ErrNoDevice, nodeDir)
 }
 
-// probeManager is [Probe] that also fails where librdmacm would wait seconds for
+// probeManager is probeDevice that also fails where librdmacm would wait seconds for
 // its device file. If the kernel's module is not loaded, librdmacm may yet load it.
 func probeManager() error {
-	if err := Probe(); err != nil {
+	if err := probeDevice(); err != nil {
 		return err
 	}
 	f, err := os.OpenFile("/dev/infiniband/rdma_cm", os.O_RDWR, 0)

@@ -329,7 +329,10 @@ func (m *Member) startDoubt(why *reason.Error) {
 	if m.doubt != nil {
 		return
 	}
-	d := &doubt{why: &reason.Error{Code: reason.PathFailed, Cause: why.Cause}, until: time.Now().Add(min(maxDoubt, m.settings.StallTimeout/3))}
+	if why.Code != reason.Permission {
+		why = &reason.Error{Code: reason.PathFailed, Cause: why.Cause}
+	}
+	d := &doubt{why: why, until: time.Now().Add(min(maxDoubt, m.settings.StallTimeout/3))}
 	m.doubt = d
 	m.entry.Doubt(true)
 	pause := time.Millisecond

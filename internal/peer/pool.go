@@ -212,7 +212,7 @@ func (l *pooledLink) fail(err error, stalled time.Duration, certain bool) {
 	if l.lease != nil {
 		drop.Call = l.lease.call
 		l.lease.broken.Store(errors.Is(err, ringbuf.ErrProtocol))
-		if why.Code != reason.Drained {
+		if why.Code != reason.Drained && why.Code != reason.Permission {
 			why = &reason.Error{Code: reason.PathFailed, Cause: why.Cause}
 		}
 	}

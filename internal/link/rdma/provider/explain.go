@@ -23,7 +23,7 @@ func explain(doing string, err error, otherwise reason.Code) *reason.Error {
 		code = reason.NoLibrary
 	case errors.Is(err, verbs.ErrNoDevice):
 		code = reason.NoDevice
-	case errors.Is(err, fs.ErrPermission):
+	case errors.Is(err, fs.ErrPermission), errors.Is(err, verbs.ErrCredentials):
 		code = reason.Permission
 	case errors.Is(err, syscall.ENETDOWN):
 		code = reason.DeviceDown

@@ -1,6 +1,7 @@
 package provider
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/go-rdma/rdma/internal/link/rc"
@@ -63,8 +64,12 @@ func (qp *queuePair) PostReceives(count int, mem []byte, key rc.LocalKey) error 
 
 func (qp *queuePair) posted(n int, err error) error {
 	qp.slot.Posted(n)
-	if err != nil {
-		return reason.Wrap(reason.PathFailed, "posting to "+qp.deviceName, err)
+	if err == nil {
+		return nil
 	}
-	return nil
+	code := reason.PathFailed
+	if errors.Is(err, verbs.ErrCredentials) { // Soft-RoCE asks the kernel for each send
+		code = reason.Permission
+	}
+	return reason.Wrap(code, "posting to "+qp.deviceName, err)
 }

@@ -70,6 +70,7 @@ func TestErrorsGetTheirCodes(t *testing.T) {
 		verbs.ErrStaticBuild: reason.StaticBuild,
 		verbs.ErrNoLibrary:   reason.NoLibrary,
 		verbs.ErrNoDevice:    reason.NoDevice,
+		verbs.ErrCredentials: reason.Permission,
 		syscall.EACCES:       reason.Permission,
 		syscall.EMFILE:       reason.Busy,
 		syscall.ENOMEM:       reason.Memlock,

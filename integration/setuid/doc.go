@@ -1,0 +1,2 @@
+// Package setuid tests processes that change their credentials while they run.
+package setuid
