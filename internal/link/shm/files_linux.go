@@ -71,7 +71,7 @@ func (f *files) claim(id memfd.ID) int {
 			return noFile
 		}
 		more = false
-		_ = s.raw.Control(func(fd uintptr) { more = s.readOnce(int(fd)) })
+		_ = s.raw.Control(func(fd uintptr) { more = s.readOnce(fd) })
 		s.interrupt() // that may have taken a message before Go's poller saw it
 	}
 }

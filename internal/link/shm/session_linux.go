@@ -53,7 +53,7 @@ type session struct {
 	reading  sync.Mutex
 	in       [32 * wire.MessageSize]byte
 	have     int
-	passed   []int // descriptors whose messages have not been read to their end
+	peeked   int // bytes that are still in the socket
 	inbox    []wire.Message
 	err      error
 	files    map[wire.LinkID]*files
@@ -76,11 +76,12 @@ func newSession(c socket, r role) *link.Session {
 		if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
 			s.peer = *peer
 		}
+		s.err = os.NewSyscallError("setsockopt SO_PEEK_OFF", unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_PEEK_OFF, 0))
 	})
 	s.readSome = func(fd uintptr) bool {
 		s.reading.Lock()
 		defer s.reading.Unlock()
-		return s.drain(int(fd)) || len(s.inbox) > 0 || s.err != nil
+		return s.drain(fd) || len(s.inbox) > 0 || s.err != nil
 	}
 	// The identity is the same for every session, since a relay does not get past VerifyPeer.
 	return &link.Session{Channel: s, Identity: []byte("shm"), OwnerChecked: true}
@@ -116,14 +117,14 @@ func (s *session) Send(messages ...wire.Message) {
 
 // flush reports whether nothing is left to send. An error is for Receive to find.
 func (s *session) flush(fd uintptr) bool {
-	n, err := unix.SendmsgN(int(fd), s.out, nil, nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
+	n, errno := send(fd, s.out)
 	switch {
-	case errors.Is(err, unix.EAGAIN):
+	case errno == unix.EAGAIN:
 		return false
-	case err == nil && n < len(s.out):
+	case errno == 0 && n < len(s.out):
 		s.out = s.out[n:]
 		return false
-	case err != nil:
+	case errno != 0:
 		_ = unix.Shutdown(int(fd), unix.SHUT_RDWR)
 	}
 	if s.out = s.out[:0]; cap(s.out) > len(s.in) {
@@ -201,7 +202,7 @@ var errPeerLeft = reason.New(reason.PathFailed, "the peer has ended its session"
 
 // drain reads until the socket is empty, or reports that it has read enough for now: a
 // peer may send doorbells without end. The caller holds reading.
-func (s *session) drain(fd int) (more bool) {
+func (s *session) drain(fd uintptr) (more bool) {
 	for range maxInbox * wire.MessageSize / len(s.in) {
 		if s.err != nil || !s.readOnce(fd) {
 			return false
@@ -210,42 +211,47 @@ func (s *session) drain(fd int) (more bool) {
 	return true
 }
 
-func (s *session) readOnce(fd int) (more bool) {
-	var control [64]byte
-	n, controlLen, _, _, err := unix.Recvmsg(fd, s.in[s.have:], control[:unix.CmsgLen(4)], unix.MSG_CMSG_CLOEXEC)
+// maxPeeked is how much is read before any is taken out of the socket. Taking a message
+// out wakes the sender's poller thread and draws it to this core, which cost HTTP 15%
+// when it was done for each doorbell.
+const maxPeeked = 24 * wire.MessageSize
+
+func (s *session) readOnce(fd uintptr) (more bool) {
+	n, file, errno := peek(fd, s.in[s.have:])
 	switch {
-	case errors.Is(err, unix.EAGAIN):
+	case errno == unix.EAGAIN:
 		return false
-	case err != nil || n == 0:
+	case errno != 0 || n == 0:
 		s.err = errPeerLeft
 		return false
 	}
-	if controlLen > 0 {
-		s.passed = append(s.passed, descriptorsIn(control[:controlLen])...)
-	}
-	rest := s.in[:s.have+n]
+	rest, hasFile := s.in[:s.have+n], file != noFile
 	for ; s.err == nil && len(rest) >= wire.MessageSize; rest = rest[wire.MessageSize:] {
 		var m wire.Message
-		if m, s.err = wire.ParseMessage((*[wire.MessageSize]byte)(rest)); s.err == nil {
-			// A read ends with the message that has a descriptor.
-			s.dispatch(m, len(rest) == wire.MessageSize)
+		switch m, s.err = wire.ParseMessage((*[wire.MessageSize]byte)(rest)); {
+		case s.err != nil:
+		case len(rest) == wire.MessageSize && (m.Kind == wire.Chunk || m.Kind == wire.File):
+			s.dispatch(m, file) // a read ends with the message that has a descriptor
+			file = noFile
+		default:
+			s.dispatch(m, noFile)
 		}
 	}
-	s.have = copy(s.in[:], rest)
-	for _, fd := range s.passed {
-		_ = unix.Close(fd)
+	if s.have = copy(s.in[:], rest); file != noFile {
+		_ = unix.Close(file)
 	}
-	s.passed = nil
+	if s.peeked += n; hasFile || s.peeked >= maxPeeked {
+		for n > 0 && s.peeked > 0 {
+			n = discard(fd, s.in[s.have:][:min(s.peeked, len(s.in)-s.have)])
+			s.peeked -= n
+		}
+	}
 	return true
 }
 
 const noFile = -1
 
-func (s *session) dispatch(m wire.Message, last bool) {
-	fd := noFile
-	if (m.Kind == wire.Chunk || m.Kind == wire.File) && last && len(s.passed) > 0 {
-		fd, s.passed = s.passed[0], s.passed[1:]
-	}
+func (s *session) dispatch(m wire.Message, fd int) {
 	switch m.Kind {
 	case wire.Doorbell:
 		s.arena.answer(chunkID(m.Link), int(m.Count))
@@ -256,15 +262,6 @@ func (s *session) dispatch(m wire.Message, last bool) {
 	default:
 		s.inbox = append(s.inbox, m)
 	}
-}
-
-func descriptorsIn(control []byte) (all []int) {
-	messages, _ := unix.ParseSocketControlMessage(control)
-	for _, message := range messages {
-		fds, _ := unix.ParseUnixRights(&message)
-		all = append(all, fds...)
-	}
-	return all
 }
 
 // VerifyPeer finds the connection's other end on this host, so no route matters.
