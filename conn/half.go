@@ -41,6 +41,7 @@ type half struct {
 	lease   *lease // of the run in progress
 	waker   link.Waker
 	spinner spin.Waiter
+	meter   meter
 	watcher *sock.Watcher // reading: armed before a sleep on a ring
 	seen    flags
 	untidy  bool // a call has lowered changed, and left the chores

@@ -14,7 +14,6 @@ import (
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
 )
@@ -93,6 +92,9 @@ func (s *stream) next(p []byte, block bool) (ring []byte, n int, err error) {
 			return nil, 0, err
 		}
 		if r.lease == nil {
+			if block {
+				s.hold(&r.half, peer.Answer)
+			}
 			if n, done, err := s.readLifeline(p, f, block); done {
 				return nil, n, err
 			}
@@ -264,7 +266,7 @@ func (s *stream) readLifeline(p []byte, f flags, block bool) (n int, done bool, 
 	default:
 		done = true
 	}
-	s.rd.counts[transport.TCP].Add(uint64(n))
+	s.count(&s.rd.half, n)
 	return n, done, err
 }
 

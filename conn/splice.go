@@ -6,7 +6,6 @@ import (
 	"github.com/go-rdma/rdma/conn/internal/iocopy"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/transport"
 )
 
 // The path state has to see the opening of each direction, so no copy may splice sooner.
@@ -36,7 +35,7 @@ func (r receiver) FillPipe(p *sock.Pipe, limit int) error {
 	if err != nil {
 		return s.lifelineEnded(err)
 	}
-	s.rd.counts[transport.TCP].Add(uint64(p.Len()))
+	s.count(&s.rd.half, p.Len())
 	return nil
 }
 

@@ -198,8 +198,9 @@ func (s *stream) publish() {
 		return
 	}
 	raceRelease()
+	confirmed := w.lease.Publish(written) // first, since the peer may be polling
 	w.counts[w.lease.Transport].Add(uint64(written - w.published))
-	if w.published = written; w.lease.Publish(written) {
+	if w.published = written; confirmed {
 		w.confirmed = written
 		if !w.trim.armed && written-w.trim.at > trimAfter {
 			s.armTrim(trimDelay)
@@ -308,6 +309,10 @@ const briefly = 25 * time.Millisecond
 // beginSend starts a send for n bytes, which endSend must follow unless it fails.
 func (s *stream) beginSend(n int) (prefix []byte, payload int, err error) {
 	w := &s.wr
+	s.hold(&w.half, peer.Answer|peer.Link)
+	if s.member.Needs()&(peer.Activity|peer.Proposal|peer.Link) != 0 && w.counts[transport.TCP].Load() < firstBytes {
+		n = min(n, bulkBytes)
+	}
 	if s.member.Needs()&peer.Proposal != 0 && w.load().writeError() == nil && sock.HasRoom(s.lifeline) {
 		s.member.Propose()
 	}
@@ -349,7 +354,7 @@ func (s *stream) endSend(sent int, payload []byte) int {
 	}
 	w.owes = s.path.Writer.Owes()
 	s.mu.Unlock()
-	if w.counts[transport.TCP].Add(uint64(n)); w.lease != nil {
+	if s.count(&w.half, n); w.lease != nil {
 		w.setOnSocket(false)
 		s.refreshCredit()
 	}

@@ -47,7 +47,8 @@ func targetOf(network, address string, source netip.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(ip, target.Port())
 }
 
-var errRDMAOff = reason.New(reason.Disabled, "the server is on another host, and rdma is switched off")
+// backoff is that of a server or host that has let a dial wait in vain.
+var backoff = peer.Backoff{First: time.Second, Longest: 30 * time.Second}
 
 // start gives the hint at the best door that will take it.
 func (a *attempt) start(ctx context.Context, raw syscall.RawConn) {
@@ -56,74 +57,80 @@ func (a *attempt) start(ctx context.Context, raw syscall.RawConn) {
 		a.why = reason.Of(err)
 		return
 	}
-	if why, due := a.misses.recall(destination{addr: a.target}); why != nil && a.mayFallBack() {
+	if why, due := a.misses.Recall(a.target); why != nil && a.mayFallBack() {
 		if a.wait = min(a.wait, briefWait); !due {
 			a.wait = 0
 		}
 	}
 	for _, t := range a.Engine.Transports {
-		if !a.settings.Transports.Has(t.Kind()) || t.Kind() == transport.SharedMemory && !route.Local {
+		if !a.settings.Transports.Has(t.Kind()) {
 			continue
 		}
-		why := a.try(ctx, t, raw, route)
+		door, err := t.Locate(raw, route, a.settings)
+		if errors.Is(err, link.ErrUnused) {
+			continue
+		}
+		why := a.Engine.Ledger.Drained(t.Kind())
+		if why == nil && err != nil {
+			why = reason.Of(err)
+		} else if why == nil {
+			why = a.try(ctx, t, door)
+		}
 		if why == nil {
 			return
 		}
 		// A local server without a Unix door is all but sure to be a plain one,
 		// and asking the RDMA device too would slow down every dial to it.
-		if a.why = cmp.Or(a.why, why); why.Code == reason.PlainPeer && a.mayFallBack() {
+		plain := why.Code == reason.PlainPeer && route.Local
+		if a.why = cmp.Or(a.why, why); (plain || why.Code == reason.NotBusy || why.Code == reason.Wrapped) && a.mayFallBack() {
 			break
 		}
 	}
-	a.why = cmp.Or(a.why, errRDMAOff)
+	a.why = cmp.Or(a.why, peer.RDMAOff)
 }
+
+var errFastOpen = reason.New(reason.NotBusy, "TCP_FASTOPEN_CONNECT delays the connection until it has data")
 
 func (a *attempt) route(raw syscall.RawConn) (sock.Target, error) {
 	if sock.Unsupported != nil {
 		return sock.Target{}, sock.Unsupported
 	}
+	source := sock.AddrPort(a.base.LocalAddr)
 	if a.base.Control != nil || a.base.ControlContext != nil {
-		if err := sock.CheckDialer(raw); err != nil {
+		if err := sock.CheckDevice(raw); err != nil {
 			return sock.Target{}, err
 		}
+		bound, fastOpen := sock.Preparation(raw)
+		if fastOpen {
+			return sock.Target{}, errFastOpen
+		}
+		if !bound.Addr().IsUnspecified() {
+			source = bound
+		}
 	}
-	if !a.target.IsValid() || a.target.Addr().Zone() != "" {
-		return sock.Target{}, reason.New(reason.NoRoute, "an address with a zone is reached by TCP only")
-	}
-	source := sock.AddrPort(a.base.LocalAddr)
-	if source.Addr().IsUnspecified() {
-		source = netip.AddrPort{}
-	}
-	return sock.RouteFrom(source, a.target)
+	return peer.Route(raw, source, a.target)
 }
 
-func (a *attempt) try(ctx context.Context, t link.Transport, raw syscall.RawConn, route sock.Target) *reason.Error {
-	if why := a.Engine.Ledger.Drained(t.Kind()); why != nil {
-		return why
-	}
-	door, err := t.Locate(raw, route, a.settings)
-	if err != nil {
-		return reason.Of(err)
-	}
+func (a *attempt) try(ctx context.Context, t link.Transport, door link.Address) *reason.Error {
 	if t.Kind() == transport.RDMA {
 		return a.tryRemote(ctx, t, door)
 	}
 	began := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, min(a.wait, a.settings.SetupTimeout))
 	defer cancel()
-	a.hint, err = a.Engine.Hint(ctx, t, door, a.settings)
+	hint, err := a.Engine.Hint(ctx, t, door, a.settings)
 	if a.wait -= time.Since(began); err != nil {
-		a.hint = nil
 		return reason.Of(err)
 	}
+	a.hint = hint
 	return nil
 }
 
 // tryRemote goes across the network, where there may be no answer, so it goes on in the
 // background when the dial can wait no longer.
 func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Address) *reason.Error {
-	host := destination{addr: netip.AddrPortFrom(door.Remote.Addr(), 0)}
-	if why, due := a.misses.recall(host); why != nil && a.mayFallBack() {
+	host := netip.AddrPortFrom(door.Remote.Addr(), 0)
+	if why, due := a.misses.Recall(host); why != nil && a.mayFallBack() {
 		if due {
 			go func() {
 				_ = a.ask(host, func(ctx context.Context) error { return peer.Probe(ctx, t, door, a.settings) })
@@ -148,7 +155,7 @@ func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Add
 		case m != nil:
 			m.StayOnTCP(cmp.Or(local, why))
 		case why.Code == reason.NoAnswer:
-			a.misses.forget(host) // a host that is down says nothing about what it offers when it is up
+			a.misses.Forget(host) // a host that is down says nothing about what it offers when it is up
 		}
 	}()
 	a.await(ctx, hinted)
@@ -156,23 +163,20 @@ func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Add
 }
 
 // ask sends a request to a host, and remembers whether it has answered.
-func (a *attempt) ask(host destination, request func(context.Context) error) *reason.Error {
+func (a *attempt) ask(host netip.AddrPort, request func(context.Context) error) *reason.Error {
 	ctx, cancel := context.WithTimeout(context.Background(), a.settings.SetupTimeout)
 	defer cancel()
 	err := request(ctx)
 	if err == nil {
-		a.misses.forget(host)
+		a.misses.Forget(host)
 		return nil
 	}
-	why := reason.Of(err)
-	if why.Code == reason.SetupFailed && errors.Is(err, context.DeadlineExceeded) {
-		why = &reason.Error{Code: reason.NoAnswer, Cause: why.Cause}
-	}
+	why := peer.Unanswered(err)
 	switch why.Code {
 	case reason.NoAnswer:
-		a.misses.add(host, why)
+		a.misses.Add(host, why, backoff)
 	case reason.PlainPeer:
-		a.misses.forget(host)
+		a.misses.Forget(host)
 	default:
 	}
 	return why
@@ -199,11 +203,10 @@ func (a *attempt) learn(why *reason.Error) {
 	if a.abandoned.Load() {
 		return
 	}
-	server := destination{addr: a.target}
 	if why != nil && (why.Code == reason.NotSeen || why.Code == reason.NoAnswer) {
-		a.misses.add(server, why)
+		a.misses.Add(a.target, why, backoff)
 	} else {
-		a.misses.forget(server)
+		a.misses.Forget(a.target)
 	}
 }
 

@@ -5,6 +5,7 @@
 package fallback
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -23,7 +24,7 @@ import (
 // Dialer holds what dials share. It must not be copied after its first use.
 type Dialer struct {
 	Engine *peer.Engine
-	misses misses
+	misses peer.Misses
 }
 
 const (
@@ -60,6 +61,9 @@ func (d *Dialer) Dial(ctx context.Context, base *net.Dialer, s *settings.Setting
 		return c, err
 	}
 	call := &dial{Dialer: d, base: base, settings: s, network: network}
+	if s.Upgrade == settings.InBackground && call.mayFallBack() {
+		return call.plainly(ctx, address, cmp.Or(sock.Unsupported, peer.NotBusy))
+	}
 	if deadline := call.deadline(); !deadline.IsZero() {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithDeadline(ctx, deadline)
@@ -173,13 +177,19 @@ var errUnconfirmed = reason.New(reason.Untrusted, "the holder of the door did no
 func (d *dial) dialAgain(ctx context.Context, old *conn.Conn, why *reason.Error) (net.Conn, error) {
 	_ = old.SetLinger(0)
 	_ = old.Close()
-	plain, err := d.base.DialContext(ctx, d.network, old.RemoteAddr().String())
+	return d.plainly(ctx, old.RemoteAddr().String(), why)
+}
+
+// plainly connects without a call.
+func (d *dial) plainly(ctx context.Context, address string, why *reason.Error) (net.Conn, error) {
+	plain, err := d.base.DialContext(ctx, d.network, address)
 	tcp, ok := plain.(*net.TCPConn)
 	if !ok {
 		return nil, err
 	}
 	c, m := d.adopt(tcp, nil)
 	m.StayOnTCP(why)
+	m.EndDial()
 	return d.accept(c, m)
 }
 

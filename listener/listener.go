@@ -66,7 +66,8 @@ func New(tcp *net.TCPListener, e *peer.Engine, s *settings.Settings) *Listener {
 func prepare(tcp *net.TCPListener, e *peer.Engine, s *settings.Settings) *Listener {
 	l := &Listener{tcp: tcp, engine: e, settings: s}
 	l.returned.L = &l.mu
-	l.doors = e.Listen(tcp, taker{l}, s)
+	socket, _ := tcp.SyscallConn() // fails for a nil listener only
+	l.doors = e.Listen(socket, taker{l}, s)
 	return l
 }
 
@@ -130,17 +131,23 @@ func (l *Listener) take() (accepted, error) {
 		l.engine.Ledger.Bare(tcp, reason.SwitchedOff)
 		return tcp, nil
 	}
+	return adopt(tcp, l.doors, l.settings), nil
+}
+
+func adopt(tcp *net.TCPConn, doors *peer.Doors, s *settings.Settings) *conn.Conn {
 	var m *peer.Member
-	c := conn.New(l.Addr().Network(), tcp, l.settings, func(s peer.Stream) *peer.Member {
-		m = l.doors.Accepted(s, tcp)
+	c := conn.New("tcp", tcp, s, func(stream peer.Stream) *peer.Member {
+		m = doors.Accepted(stream, tcp)
 		return m
 	})
 	m.Start()
-	return c, nil
+	return c
 }
 
 // taker implements [peer.Listener].
 type taker struct{ *Listener }
+
+func (taker) Prompt() bool { return true }
 
 func (t taker) TakeEarly(wanted func() bool) {
 	l := t.Listener

@@ -28,6 +28,14 @@ type Config struct {
 	// moves to TCP when its path fails. RDMANET_TRANSPORTS narrows this list.
 	Transports []Transport
 
+	// Upgrade says when a connection first tries for a faster transport, by default
+	// [UpgradeDial]. The two ends need not agree. RDMANET_UPGRADE.
+	Upgrade Upgrade
+
+	// DoorDir is a folder that containers on one host have in common, by which they
+	// share memory although their networks are separate. RDMANET_DOOR_DIR.
+	DoorDir string
+
 	// RingSize is the buffer for each direction, in bytes. It is rounded up to
 	// a power of two, and the smaller wish of the two sides wins. By default
 	// the transport chooses. RDMANET_RING_SIZE.
@@ -74,6 +82,19 @@ type Config struct {
 	MapAddress func(netip.Addr) netip.Addr
 }
 
+// Upgrade is a value of [Config.Upgrade]. In either mode, a connection that is still on
+// TCP when it turns out to be busy tries for a faster transport then.
+type Upgrade string
+
+// The modes.
+const (
+	// UpgradeDial tries as soon as a connection is made, and [Inspect] shows the outcome.
+	UpgradeDial Upgrade = "dial"
+	// UpgradeBackground waits until it is busy, so that short connections pay nothing.
+	// A dial that allows no TCP cannot wait, and tries at once.
+	UpgradeBackground Upgrade = "background"
+)
+
 // forever stands for any longer time, so that multiples of it do not overflow.
 const forever = 365 * 24 * time.Hour
 
@@ -94,6 +115,16 @@ func (c *Config) apply(s *settings.Settings) (err error) {
 	if len(c.Transports) > 0 {
 		if s.Transports, err = c.narrow(s.Transports); err != nil {
 			return err
+		}
+	}
+	if c.Upgrade != "" {
+		if s.Upgrade, err = settings.ParseUpgrade(string(c.Upgrade)); err != nil {
+			return fmt.Errorf("Config.Upgrade is %q: %w", c.Upgrade, err)
+		}
+	}
+	if c.DoorDir != "" {
+		if s.DoorDir, err = settings.ParseDoorDir(c.DoorDir); err != nil {
+			return fmt.Errorf("Config.DoorDir is %q: %w", c.DoorDir, err)
 		}
 	}
 	if c.RingSize != 0 {

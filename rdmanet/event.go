@@ -13,9 +13,11 @@ type EventKind string
 const (
 	// A connection has been dialed or accepted, and its path is known.
 	EventOpened = EventKind(ledger.Opened)
+	// A connection that began on TCP has gone to shared memory or RDMA.
+	EventUpgraded = EventKind(ledger.Upgraded)
 	// A connection has moved to TCP.
 	EventMoved = EventKind(ledger.Moved)
-	// A connection has gone from TCP to shared memory or RDMA.
+	// A connection that had moved to TCP is back on shared memory or RDMA.
 	EventReturned = EventKind(ledger.Returned)
 	// A connection has been closed. A bare *net.TCPConn is not seen to.
 	EventClosed = EventKind(ledger.Closed)

@@ -110,6 +110,7 @@ func TestLogsOnlyWhenAsked(t *testing.T) {
 			t.Setenv("RDMANET_LOG", level)
 			testnet.TCP().Pair(t)
 			testnet.SharedMemory(t).Pair(t)
+			log.await(t, "\n", want[0]+want[1]) // an accepted connection's event may come after Inspect
 			process.FlushLog(testnet.Patience)
 			assert.Equal(t, want[0], strings.Count(log.String(), `level=INFO msg="rdmanet: opened" transport=tcp`))
 			assert.Equal(t, want[0], strings.Count(log.String(), `code=disabled cause="no faster transport is allowed" remedy=`))

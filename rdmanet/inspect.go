@@ -1,6 +1,7 @@
 package rdmanet
 
 import (
+	"cmp"
 	"net"
 	"time"
 
@@ -27,7 +28,7 @@ type Info struct {
 	Moved bool
 	// Stall is how long the stream stood still before that move.
 	Stall time.Duration
-	// Returns counts the times that it has gone from TCP to a faster transport.
+	// Returns counts the times that it has come back after a move.
 	Returns int
 }
 
@@ -55,7 +56,7 @@ func InspectAddrs(local, remote net.Addr) Info { return lookUp(local, remote, fa
 func lookUp(local, remote net.Addr, exact bool) Info {
 	status, ok := ledger.Process.Lookup(local, remote, exact)
 	if !ok {
-		status.Why = errUnmanaged
+		status.Why = cmp.Or(ledger.Process.Hidden(local), errUnmanaged)
 	}
 	return infoOf(status)
 }

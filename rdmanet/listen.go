@@ -5,6 +5,8 @@ import (
 	"net"
 
 	"github.com/go-rdma/rdma/internal/process"
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/listener"
 )
 
@@ -24,9 +26,12 @@ func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }
 
-// Wrap takes over a *net.TCPListener that was made elsewhere, as by socket
-// activation, and offers the faster transports on it. Any other listener is
-// returned as it is, so wrap first and add TLS or limits afterwards.
+// Wrap takes over a TCP listener that was made elsewhere, as by socket activation, and
+// offers the faster transports on it. A listener of another network is returned as it is.
+//
+// l may be a wrapper, and keeps all its effect. But only a connection that it returns as an
+// unused *net.TCPConn is accelerated. Others, such as those of TLS or a limit, stay on TCP
+// with [ReasonWrapped], so wrap first and add those afterwards.
 //
 // If a setting is wrong, Accept returns the error.
 func Wrap(l net.Listener) net.Listener { return new(ListenConfig).Wrap(l) }
@@ -45,15 +50,21 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 
 // Wrap is [Wrap] with the given options. It has no use for lc.Net.
 func (lc *ListenConfig) Wrap(l net.Listener) net.Listener {
-	tcp, ok := l.(*net.TCPListener)
-	if !ok {
+	addr, ok := l.Addr().(*net.TCPAddr)
+	if !ok || process.Engine.Serves(addr) {
 		return l
 	}
 	s, err := lc.Config.resolve()
 	if err != nil {
 		return misconfigured{Listener: l, err: err}
 	}
-	return listener.New(tcp, process.Engine, s)
+	if tcp, ok := l.(*net.TCPListener); ok {
+		return listener.New(tcp, process.Engine, s)
+	}
+	if s.Transports == transport.SetOf(transport.TCP) || sock.Unsupported != nil {
+		return l
+	}
+	return listener.Wrap(l, process.Engine, s)
 }
 
 type misconfigured struct {

@@ -50,6 +50,18 @@ const (
 	// The server did not answer for the TCP connection: it has yet to accept it,
 	// another process has, or NAT has changed its addresses.
 	ReasonNotSeen = ReasonCode(reason.NotSeen)
+	// The connection has not been busy yet, and tries for a faster transport once it is.
+	ReasonNotBusy = ReasonCode(reason.NotBusy)
+	// Another listener on the same port has the door. Busy connections do without it.
+	ReasonSharedPort = ReasonCode(reason.SharedPort)
+	// The listener given to Wrap hides its sockets, or has used them.
+	ReasonWrapped = ReasonCode(reason.Wrapped)
+	// The folder for doors cannot be used.
+	ReasonDoorDir = ReasonCode(reason.DoorDir)
+	// The socket is in another network namespace than the process.
+	ReasonNamespace = ReasonCode(reason.Namespace)
+	// The kernel will not say which user holds the other end of the connection.
+	ReasonOwnerUnknown = ReasonCode(reason.OwnerUnknown)
 	// The two paths could not be shown to lead to the same peer.
 	ReasonUntrusted = ReasonCode(reason.Untrusted)
 	// The two sides have no protocol version in common.

@@ -32,7 +32,8 @@ type Statistics struct {
 // TCP is allowed, is package net's own, so it counts in Opened alone.
 type TransportStatistics struct {
 	Opened                  uint64 // connections that began on the transport
-	Returns                 uint64 // times that a connection has come to it from TCP
+	Upgrades                uint64 // connections that began on TCP and have come to it
+	Returns                 uint64 // times that a connection has come back to it after a move
 	Open                    int    // connections that are on it now
 	BytesRead, BytesWritten uint64 // that have taken this way
 }
@@ -58,7 +59,7 @@ func Stats() Statistics {
 	}
 	for kind, t := range totals.Transports {
 		s.Transports[Transport(kind)] = TransportStatistics{
-			Opened: t.Opened, Returns: t.Returns, Open: t.Open, BytesRead: t.Read, BytesWritten: t.Written,
+			Opened: t.Opened, Upgrades: t.Upgrades, Returns: t.Returns, Open: t.Open, BytesRead: t.Read, BytesWritten: t.Written,
 		}
 	}
 	for door, why := range totals.ShutDoors {

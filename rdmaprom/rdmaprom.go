@@ -24,7 +24,8 @@ var (
 	written      = describe("written_bytes_total", "Bytes written, by the way that they took.", "transport")
 	fallbacks    = describe("fallbacks_total", "Connections that began on TCP.", "reason")
 	moves        = describe("moves_total", "Connections that moved to TCP.", "reason")
-	returns      = describe("returns_total", "Times that a connection has gone from TCP to the transport.", "transport")
+	upgrades     = describe("upgrades_total", "Connections that began on TCP and have come to the transport.", "transport")
+	returns      = describe("returns_total", "Times that a connection has come back to the transport after a move.", "transport")
 	stall        = describe("move_stall_seconds_total", "Time that streams stood still before their moves.")
 	longestStall = describe("move_stall_max_seconds", "The longest time that one stream stood still for its move.")
 	pinned       = describe("pinned_bytes", "Memory that RDMA rings and queues hold.")
@@ -38,7 +39,7 @@ func NewCollector() prometheus.Collector { return collector{} }
 type collector struct{}
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
-	for _, d := range []*prometheus.Desc{opened, open, read, written, fallbacks, moves, returns, stall, longestStall, pinned, pinnedLimit, shutDoors} {
+	for _, d := range []*prometheus.Desc{opened, open, read, written, fallbacks, moves, upgrades, returns, stall, longestStall, pinned, pinnedLimit, shutDoors} {
 		out <- d
 	}
 }
@@ -53,6 +54,7 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 	s := rdmanet.Stats()
 	for transport, t := range s.Transports {
 		counter(opened, float64(t.Opened), transport.String())
+		counter(upgrades, float64(t.Upgrades), transport.String())
 		counter(returns, float64(t.Returns), transport.String())
 		gauge(open, float64(t.Open), transport.String())
 		counter(read, float64(t.BytesRead), transport.String())

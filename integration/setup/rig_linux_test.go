@@ -180,11 +180,11 @@ func (c *channel) Receive(ctx context.Context) (wire.Message, error) {
 	return m, err
 }
 
-func (c *channel) VerifyPeer(tcp *net.TCPConn, s *settings.Settings) error {
+func (c *channel) VerifyPeer(claim link.Claim) error {
 	if c.side.verify != nil {
 		return c.side.verify()
 	}
-	return c.Channel.VerifyPeer(tcp, s)
+	return c.Channel.VerifyPeer(claim)
 }
 
 func (c *channel) OfferLink(spec link.Spec) (wire.Token, func(context.Context) (*link.Link, error), error) {

@@ -110,6 +110,9 @@ func (e *Entry) Report(s Status) {
 		kind, s.Moved = Moved, true
 		put(&t.Moves, s.Why.Code, t.Moves[s.Why.Code]+1)
 		t.Stall, t.LongestStall = t.Stall+s.Stall, max(t.LongestStall, s.Stall)
+	case !old.Moved:
+		kind = Upgraded
+		t.Transports[s.Transport].Upgrades++
 	default:
 		kind, s.Moved = Returned, false
 		s.Returns++

@@ -11,6 +11,7 @@ type EventKind string
 // The kinds. They reach logs and programs, so none is ever renamed.
 const (
 	Opened     EventKind = "opened"
+	Upgraded   EventKind = "upgraded"
 	Moved      EventKind = "moved"
 	Returned   EventKind = "returned"
 	Closed     EventKind = "closed"

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/internal/wire"
 )
@@ -72,6 +73,7 @@ func (l *Ledger) Resume(kind transport.Kind) { l.drained[kind].Store(false) }
 type Door struct {
 	Listener  net.Addr
 	Transport transport.Kind
+	Number    int // among the listener's
 }
 
 // SetDoor records why a door is shut or, with nil, that it is open.
@@ -100,6 +102,20 @@ func (l *Ledger) DropDoor(d Door) {
 	delete(l.doors, d)
 }
 
+// Hidden returns the reason of a wrapped listener on a local address that hides its connections.
+func (l *Ledger) Hidden(local net.Addr) *reason.Error {
+	at := sock.AddrPort(local)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for door, why := range l.doors {
+		bound := sock.AddrPort(door.Listener)
+		if why.Code == reason.Wrapped && bound.Port() == at.Port() && (bound.Addr() == at.Addr() || bound.Addr().IsUnspecified()) {
+			return why
+		}
+	}
+	return nil
+}
+
 // Totals are the sums since the process began.
 type Totals struct {
 	Transports          [transport.Count]TransportTotals
@@ -110,8 +126,8 @@ type Totals struct {
 
 // TransportTotals are the sums for one transport.
 type TransportTotals struct {
-	Opened, Returns uint64
-	Open            int
+	Opened, Upgrades, Returns uint64
+	Open                      int
 	Traffic
 }
 

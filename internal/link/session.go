@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"syscall"
@@ -22,18 +23,35 @@ type Transport interface {
 	// Locate returns the door of the listener at a TCP target, or a reason why the
 	// socket's connection must not use this transport. It sends nothing.
 	Locate(raw syscall.RawConn, t sock.Target, s *settings.Settings) (Address, error)
-	// Dial makes a session through a door. A door that judges requests by their
-	// intro answers a hint with the code NotSeen, and no session.
+	// Dial makes a session through a door, on a thread in the door's namespace. A door that
+	// judges requests by their intro answers a hint with the code NotSeen, and no session.
 	Dial(ctx context.Context, door Address, intro wire.Intro, s *settings.Settings) (*Session, error)
-	// Listen opens the door of a TCP listener. With port zero it opens one that
-	// stands for no listener, on an address that a session has.
+	// Listen opens the door of a TCP address, on a thread in its namespace. With port
+	// zero it opens one that stands for none, on an address that a session has.
 	Listen(b sock.Binding, s *settings.Settings) (Door, error)
 }
 
+// ErrUnused is how Locate and Listen say that a transport has no part in such a
+// connection or listener, which is no reason to report.
+var ErrUnused = errors.New("the transport does not apply")
+
 // Address is where a door is.
 type Address struct {
+	Remote    netip.AddrPort
+	Source    netip.Addr // invalid leaves it to the routing table
+	Namespace sock.Namespace
+	File      string // of a door in a folder
+}
+
+// Claim is a peer's word that it holds the far end of a connection.
+type Claim struct {
+	Socket   *net.TCPConn
+	Settings *settings.Settings
+	// ByAcceptor says that the end which accepted the connection has called.
+	ByAcceptor bool
+	// Remote is the far end's address. It is not the socket's if the dialer has dialed a
+	// virtual one.
 	Remote netip.AddrPort
-	Source netip.Addr // invalid leaves it to the routing table
 }
 
 // Door is where clients arrive.
@@ -63,7 +81,8 @@ type Session struct {
 	// Identity names both ends. It is the same on both sides, and differs between
 	// the two halves of a relayed session.
 	Identity []byte
-	// OwnerChecked says that VerifyPeer finds out who holds the far end of a connection.
+	// OwnerChecked says that VerifyPeer finds out who holds the far end of a connection
+	// whose dialer has called.
 	OwnerChecked bool
 	// Device and Path are those of an RDMA session. Its client reaches the server's
 	// other doors by the same two addresses.
@@ -79,7 +98,7 @@ type Channel interface {
 	Receive(ctx context.Context) (wire.Message, error)
 	// VerifyPeer checks that the peer can be the holder of the connection's far end,
 	// and that a link would not get round its routing or encryption.
-	VerifyPeer(tcp *net.TCPConn, s *settings.Settings) error
+	VerifyPeer(Claim) error
 	// OfferLink is the server's half of making a link. The client must be sent the
 	// token, and await be called once.
 	OfferLink(Spec) (token wire.Token, await func(context.Context) (*Link, error), err error)

@@ -3,6 +3,7 @@ package peer
 import (
 	"cmp"
 	"context"
+	"math"
 	"net"
 	"slices"
 	"time"
@@ -11,7 +12,9 @@ import (
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
@@ -23,7 +26,7 @@ const maxEarly = 4096
 // connection was accepted.
 type earlyCall struct {
 	doors  *Doors
-	ends   wire.Ends
+	place  place
 	timer  *time.Timer
 	urgent bool
 
@@ -38,7 +41,10 @@ type earlyCall struct {
 // Accepted takes in a connection from the listener's socket.
 func (d *Doors) Accepted(s Stream, tcp *net.TCPConn) *Member {
 	m := d.engine.newMember(s, tcp, d.settings)
-	m.doors, m.why = d, d.whyPlain(tcp)
+	m.doors, m.namespace, m.why = d, d.binding.Namespace, NotBusy
+	if d.settings.Upgrade != settings.InBackground || d.barred != nil {
+		m.why = d.whyPlain(tcp, false)
+	}
 	m.needs.Store(uint32(Socket))
 	return m
 }
@@ -47,12 +53,12 @@ func (d *Doors) Accepted(s Stream, tcp *net.TCPConn) *Member {
 func (m *Member) Start() {
 	e := m.engine
 	e.mu.Lock()
-	calls := e.early[m.ends]
-	if contested := len(calls) > 0 || e.accepted[m.ends] != nil; contested && m.isOver() {
+	calls := e.early[m.place()]
+	if contested := len(calls) > 0 || e.accepted[m.place()] != nil; contested && m.isOver() {
 		calls = nil
 	} else {
-		e.accepted.put(m.ends, m)
-		delete(e.early, m.ends)
+		e.accepted.put(m.place(), m)
+		delete(e.early, m.place())
 	}
 	for _, c := range calls {
 		if c.stopWaiting(); c.hint != nil {
@@ -79,31 +85,64 @@ func (m *Member) Start() {
 // be a later one's, whose marker must not be expected here.
 func (m *Member) isOver() bool { return sock.HealthOf(m.tcp).Closed }
 
-// holder returns the accepted connection that a call names, if there is one.
-func (e *Engine) holder(ends wire.Ends) *Member {
-	if m := e.accepted[ends]; m != nil && !m.isOver() {
-		return m
-	}
-	return nil
+// placeOf returns how this side knows a connection that a caller names.
+func (d *Doors) placeOf(callers wire.Ends) place {
+	return place{d.binding.Namespace, callers.Reversed()}
 }
+
+// holder returns the connection that a call names, if this process has it. A dialer that has
+// dialed a virtual address is known by its own, unless several connections share that.
+func (e *Engine) holder(named place, flags wire.Flags) *Member {
+	m := e.accepted[named]
+	if flags&wire.ByAcceptor != 0 {
+		all := e.callable[place{named.namespace, wire.Ends{Local: named.ends.Local}}]
+		if i := slices.IndexFunc(all, func(m *Member) bool { return m.remote == named.ends.Remote }); i >= 0 {
+			m = all[i]
+		} else if m = nil; len(all) == 1 {
+			m = all[0]
+		}
+	}
+	if m == nil || m.isOver() {
+		return nil
+	}
+	return m
+}
+
+// briefEarly is how long a call waits that may well be for another process's connection:
+// that of a busy stream, or any on a shared port. An Accept that waits takes far less.
+const briefEarly = 10 * time.Millisecond
 
 // keepEarly has a call wait for its connection, or returns the code to refuse it with.
 func (e *Engine) keepEarly(c *earlyCall, flags wire.Flags, process wire.ProcessID) reason.Code {
 	d := c.doors
 	switch {
-	case flags&wire.Again != 0 || d.closed || d.listener == nil:
+	case flags&(wire.Again|wire.ByAcceptor) != 0 || d.closed || d.listener == nil:
 		return reason.NotSeen
-	case flags&wire.InDial == 0 && e.accepted[c.ends] != nil:
+	case d.hidden.Load() != nil:
+		return reason.Wrapped
+	case flags&wire.InDial == 0 && e.accepted[c.place] != nil:
 		return reason.NotSeen // both ends have finished with it
 	case e.waiting >= maxEarly:
 		return reason.Busy
 	}
-	e.early.put(c.ends, append(e.early[c.ends], c))
+	e.early.put(c.place, append(e.early[c.place], c))
 	e.waiting++
-	c.timer = e.in(patience*d.settings.SetupTimeout, func() {
-		e.dropEarlyAt(c.ends, func(other *earlyCall) bool { return other == c }, reason.NotSeen)
+	c.urgent = flags&wire.Busy == 0 && (flags&wire.Urgent != 0 || process == thisProcess)
+	wait := patience * d.settings.SetupTimeout
+	if flags&wire.Busy != 0 {
+		wait = briefEarly
+	} else if d.binding.Shared && flags&wire.Urgent == 0 {
+		wait = 2 * briefEarly
+	}
+	c.timer = e.in(wait, func() {
+		e.dropEarlyAt(c.place, func(other *earlyCall) bool {
+			if other == c && d.binding.Shared {
+				d.siblingSeen = time.Now()
+			}
+			return other == c
+		}, reason.NotSeen)
 	})
-	if c.urgent = flags&wire.Urgent != 0 || process == thisProcess; c.urgent {
+	if c.urgent {
 		d.urgent++
 		if d.retake = true; !d.taking {
 			d.taking = true
@@ -137,13 +176,13 @@ func (d *Doors) takeEarly() {
 
 // dropEarly ends the early calls that match, and tells their clients unless code is empty.
 func (e *Engine) dropEarly(match func(*earlyCall) bool, code reason.Code) {
-	for ends := range e.early {
-		e.dropEarlyAt(ends, match, code)
+	for at := range e.early {
+		e.dropEarlyAt(at, match, code)
 	}
 }
 
-func (e *Engine) dropEarlyAt(ends wire.Ends, match func(*earlyCall) bool, code reason.Code) {
-	left := slices.DeleteFunc(e.early[ends], func(c *earlyCall) bool {
+func (e *Engine) dropEarlyAt(at place, match func(*earlyCall) bool, code reason.Code) {
+	left := slices.DeleteFunc(e.early[at], func(c *earlyCall) bool {
 		if !match(c) {
 			return false
 		}
@@ -157,8 +196,8 @@ func (e *Engine) dropEarlyAt(ends wire.Ends, match func(*earlyCall) bool, code r
 		c.peer.release()
 		return true
 	})
-	if delete(e.early, ends); len(left) > 0 {
-		e.early[ends] = left
+	if delete(e.early, at); len(left) > 0 {
+		e.early[at] = left
 	}
 }
 
@@ -173,15 +212,20 @@ func (d *Doors) onRequest(t link.Transport, r link.Request) {
 	var m *Member
 	var code reason.Code
 	e.do(func() {
-		switch ends := intro.Ends.Reversed(); {
+		switch named := d.placeOf(intro.Ends); {
 		case intro.Kind == wire.Hint && intro.Call == 0: // a probe
 			code = reason.NotSeen
 		case intro.Kind == wire.Hint:
 			code = cmp.Or(d.note(t, &hint{process: intro.Process, call: intro.Call}), reason.NotSeen)
 		default:
-			if m = e.holder(ends); m == nil {
-				c := &earlyCall{doors: d, ends: ends, transport: t, request: r, hint: d.forgetRequest(intro.Process)}
+			if m = e.holder(named, intro.Flags); m == nil {
+				c := &earlyCall{doors: d, place: named, transport: t, request: r}
+				if intro.Flags&wire.Busy == 0 {
+					c.hint = d.forgetRequest(intro.Process)
+				}
 				code = e.keepEarly(c, intro.Flags, intro.Process)
+			} else if intro.Flags&acceptorsFirst == acceptorsFirst && m.invite(m.callerOf(t, intro.Process, intro.Ends), nil, intro.Ends) {
+				m, code = nil, reason.Busy
 			}
 		}
 	})
@@ -192,12 +236,25 @@ func (d *Doors) onRequest(t link.Transport, r link.Request) {
 	}
 }
 
+// acceptorsFirst are the flags of an acceptor's call for a stream that has had no link.
+const acceptorsFirst = wire.ByAcceptor | wire.Busy
+
+// callerOf names an acceptor's process. One at a door on shared memory is on this host,
+// whatever its address.
+func (m *Member) callerOf(t link.Transport, process wire.ProcessID, callers wire.Ends) caller {
+	host := link.Address{Namespace: m.namespace}
+	if t.Kind() == transport.RDMA {
+		host.Source = callers.Local.Addr()
+	}
+	return caller{keyOf(t, host, m.settings), t, process}
+}
+
 var errOtherHost = reason.New(reason.Untrusted, "a host other than the client's called for the connection")
 
 func (d *Doors) admit(t link.Transport, r link.Request, m *Member) {
 	go func() {
 		why := d.engine.Ledger.Drained(t.Kind())
-		if !r.From(m.ends.Remote.Addr(), m.settings) {
+		if !r.From(r.Intro().Ends.Local.Addr(), m.settings) {
 			why = errOtherHost
 		}
 		if why != nil {
@@ -263,18 +320,19 @@ func (d *Doors) accept(admitted context.Context, t link.Transport, r link.Reques
 			p.close(errReplaced)
 		} else if m != nil {
 			m.admission.peer = p
-			d.adoptHint(r.Intro().Process, p)
+			if intro := r.Intro(); intro.Flags&wire.ByAcceptor != 0 {
+				p.belongsTo(m.callerOf(t, intro.Process, intro.Ends))
+			} else {
+				d.adoptHint(intro.Process, p)
+			}
 		}
 	})
 	return nil
 }
 
-// isClaimed reports whether a call for an accepted connection has been answered.
-func (m *Member) isClaimed() bool { return m.secret != wire.Token{} }
-
 // blame gives the reason for TCP to a connection that has not been answered for.
 func (m *Member) blame(why *reason.Error) {
-	if m.isClaimed() {
+	if m.answers > 0 || m.bound {
 		return
 	}
 	if m.why = why; m.decided {
@@ -299,21 +357,25 @@ func (p *Peer) onHint(m wire.Message) bool {
 }
 
 func (p *Peer) onCall(call wire.Message) {
-	e, ends := p.engine, call.Ends.Reversed()
+	e, named := p.engine, p.doors.placeOf(call.Ends)
 	var m *Member
 	e.do(func() {
 		if p.heard = true; p.err != nil {
 			return
 		}
-		if m = e.holder(ends); call.Code != "" {
-			m = e.accepted[ends] // the client only gives its reason
+		if m = e.holder(named, call.Flags); call.Code != "" && call.Flags&wire.ByAcceptor == 0 {
+			m = e.accepted[named] // the client only gives its reason
 		}
 		if m != nil {
 			p.use()
 			return
 		}
-		if code := e.keepEarly(&earlyCall{doors: p.doors, ends: ends, peer: p, message: call}, call.Flags, call.Process); code != "" {
-			p.send(wire.Message{Kind: wire.Decline, Call: call.Call, Code: code})
+		if code := e.keepEarly(&earlyCall{doors: p.doors, place: named, peer: p, message: call}, call.Flags, call.Process); code != "" {
+			decline := wire.Message{Kind: wire.Decline, Call: call.Call, Code: code}
+			if call.Flags&acceptorsFirst == wire.Busy && (p.doors.closed || p.doors.listener == nil) {
+				decline.Flags = wire.DoorClosed
+			}
+			p.send(decline)
 		} else {
 			p.use()
 		}
@@ -337,7 +399,7 @@ func (p *Peer) answer(m *Member, call wire.Message) {
 		why = peersReason(call.Code)
 	} else if !m.settings.Transports.Has(p.transport.Kind()) {
 		why = errSwitchedOff
-	} else if err := m.verifyPeer(p); err != nil {
+	} else if err := m.verifyPeer(p, call.Ends.Local); err != nil {
 		why = reason.Of(err)
 	}
 	e, again := p.engine, call.Flags&wire.Again != 0
@@ -352,19 +414,51 @@ func (p *Peer) answer(m *Member, call wire.Message) {
 	case why != nil:
 	case again && (!m.verified || !call.Token.Equal(m.secret.Hash(wire.ClientAgain, p.session.Identity, nil))):
 		why = errStranger
-	case !again && m.isClaimed(), call.Call == 0, p.members[call.Call] != nil:
+	case call.Call == 0, p.members[call.Call] != nil:
 		why = errTaken
+	case !again:
+		why = m.mayAnswer(p, call)
 	}
 	if why != nil {
-		m.blame(why)
+		if why != errCrossed {
+			m.blame(why)
+		}
 		p.send(wire.Message{Kind: wire.Decline, Call: call.Call, Code: why.Code})
 		return
 	}
 	if m.lease != nil { // the client knows of a failure that this side does not
 		m.lease.link.fail(errPeerMoved, 0, true)
 	}
-	m.bind(p, call.Call)
+	if m.bound && m.calls {
+		m.send(wire.Message{Kind: wire.Decline, Code: errCrossed.Code})
+		m.tell(errCrossed)
+	}
+	if observer := m.observer; observer != nil { // the dialer's own call has not found this process
+		m.observer = nil
+		e.later(func() { observer(errNotSeen) })
+	}
+	if m.dialed {
+		p.belongsTo(m.callerOf(p.transport, call.Process, call.Ends))
+	}
+	m.remote = call.Ends.Local
+	m.bind(p, call)
 	m.answerCall(call)
+}
+
+// mayAnswer returns a reason if a first call must be declined.
+func (m *Member) mayAnswer(p *Peer, call wire.Message) *reason.Error {
+	busy := call.Flags&wire.Busy != 0
+	switch {
+	case m.verified || m.bound && m.answered || m.proposals.over || m.proposals.badProofs >= maxBadProofs:
+		return errTaken
+	case busy && m.answers >= maxAnswers, !busy && (m.answers > 0 || m.dialed), busy && call.Flags&wire.InDial != 0:
+		return errTaken
+	case m.dialed && m.bound && m.busy, !m.isBare():
+		return errCrossed
+	case m.dialed && m.invite(m.callerOf(p.transport, call.Process, call.Ends), p, call.Ends):
+		return errCrossed
+	}
+	return nil
 }
 
 func (m *Member) answerCall(call wire.Message) {
@@ -389,9 +483,11 @@ func (m *Member) answerCall(call wire.Message) {
 	if m.lone {
 		answer.Flags = wire.InDial
 	}
-	if m.send(answer); m.lone && !m.decided {
-		m.decideSoon()
-	} else {
-		m.reportAgreed()
+	if m.busy && !m.trusts() {
+		progress := sock.ProgressOf(m.tcp)
+		answer.Flags, answer.Position = wire.Busy, progress.AtLeast
+		answer.Serial = uint32(min(progress.AtMost-progress.AtLeast, math.MaxUint32))
 	}
+	m.send(answer)
+	m.onAnswered()
 }

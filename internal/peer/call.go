@@ -60,6 +60,8 @@ type Hint struct {
 	// At most one of these is set.
 	peer    *Peer    // which the hint uses
 	contact *contact // which it leads
+
+	unlisted *link.Address // the door, if later calls cannot find the session by it
 }
 
 // Hint tells a door that a dial is coming. If ctx ends while the server of a known
@@ -148,6 +150,10 @@ func (h *Hint) endContact(session *link.Session, err, doorErr error) {
 	e.do(func() {
 		if err == nil {
 			h.peer = e.newClient(h.transport, session, h.key, h.settings)
+			if h.unlisted != nil {
+				h.peer.door = *h.unlisted
+				h.peer.unlist()
+			}
 		}
 		if !errors.Is(doorErr, context.Canceled) {
 			h.contact.err = doorErr
@@ -228,7 +234,11 @@ func (e *Engine) Dialed(s Stream, tcp *net.TCPConn, settings *settings.Settings,
 
 // StayOnTCP gives the reason why a dialed connection makes no call.
 func (m *Member) StayOnTCP(why *reason.Error) {
-	m.engine.do(func() { m.lose(why, 0, true) })
+	m.engine.do(func() {
+		if m.awaitsSession = false; m.answers == 0 && !m.bound { // or the stream has been busy meanwhile
+			m.lose(why, 0, true)
+		}
+	})
 }
 
 var errNotSeen = reason.New(reason.NotSeen, "the server did not answer for the connection: another process may have accepted it, or none yet")
@@ -249,10 +259,10 @@ func (h *Hint) Call(m *Member) {
 		if delete(p.hints, h.call); h.reply == wire.Noted {
 			m.why = errNotSeen
 		}
-		if m.closed {
+		if m.awaitsSession = false; m.closed || m.answers > 0 || m.bound {
 			p.send(wire.Message{Kind: wire.Decline, Call: h.call})
 		} else {
-			m.callPeer(p, h.call, err)
+			m.callPeer(p, h.call, 0, err)
 		}
 	})
 }
@@ -262,7 +272,7 @@ func (h *Hint) awaitSession(m *Member) error {
 	ctx, cancel := context.WithTimeout(context.Background(), patience*m.settings.SetupTimeout)
 	defer cancel()
 	h.engine.do(func() {
-		m.why = errNotSeen
+		m.why, m.awaitsSession = errNotSeen, true
 		m.decideSoon()
 		if m.onClose = cancel; m.closed {
 			cancel()
@@ -289,7 +299,9 @@ func (h *Hint) awaitSession(m *Member) error {
 
 func (m *Member) intro() wire.Intro {
 	i := wire.Intro{Kind: wire.Call, Process: thisProcess, Ends: m.ends}
-	if !m.settings.Transports.Has(transport.TCP) {
+	if !m.dialed {
+		i.Flags = wire.ByAcceptor
+	} else if !m.settings.Transports.Has(transport.TCP) {
 		i.Flags = wire.Urgent
 	}
 	return i
@@ -301,12 +313,16 @@ func (m *Member) checkBeforeCall(p *Peer) error {
 	if p.session.OwnerChecked {
 		return nil
 	}
-	return p.session.VerifyPeer(m.tcp, m.settings)
+	return p.session.VerifyPeer(m.claim(p, m.ends.Remote))
+}
+
+func (m *Member) claim(p *Peer, remote netip.AddrPort) link.Claim {
+	return link.Claim{Socket: m.tcp, Settings: m.settings, ByAcceptor: m.dialed == p.isServer(), Remote: remote}
 }
 
 // verifyPeer does not blame a peer whose socket has no owner because it has been closed.
-func (m *Member) verifyPeer(p *Peer) error {
-	err := p.session.VerifyPeer(m.tcp, m.settings)
+func (m *Member) verifyPeer(p *Peer, remote netip.AddrPort) error {
+	err := p.session.VerifyPeer(m.claim(p, remote))
 	if errors.Is(err, sock.ErrNoOwner) {
 		if in := sock.InputOf(m.tcp); in.FIN || in.Reset {
 			return errPeerClosed
@@ -320,8 +336,8 @@ func (m *Member) wish(p *Peer) (size ringbuf.Size, exact bool) {
 	return cmp.Or(ringbuf.Size(m.settings.RingSize), p.transport.RingSize()), m.settings.RingSize != 0
 }
 
-func (m *Member) callPeer(p *Peer, call wire.CallID, refusal error) {
-	message := wire.Message{Kind: wire.Call, Call: call, Ends: m.ends, Process: thisProcess, Flags: m.intro().Flags}
+func (m *Member) callPeer(p *Peer, call wire.CallID, flags wire.Flags, refusal error) {
+	message := wire.Message{Kind: wire.Call, Call: call, Ends: m.ends, Process: thisProcess, Flags: m.intro().Flags | flags}
 	ring, exact := m.wish(p)
 	if message.Ring = ring; exact {
 		message.Flags |= wire.ExactRing
@@ -336,13 +352,13 @@ func (m *Member) callPeer(p *Peer, call wire.CallID, refusal error) {
 		m.lose(why, 0, true)
 		return
 	}
-	m.bind(p, call)
+	m.bind(p, message)
 	m.ring, m.exact = ring, exact
 	if m.verified {
 		message.Flags, message.Token = message.Flags|wire.Again, m.proof(wire.ClientAgain, nil)
 	} else {
 		m.secret = wire.NewToken()
-		if message.Token = m.secret; m.inDial {
+		if message.Token = m.secret; m.inDial && !m.busy {
 			message.Flags |= wire.InDial
 		}
 	}
@@ -350,14 +366,20 @@ func (m *Member) callPeer(p *Peer, call wire.CallID, refusal error) {
 	p.send(message)
 }
 
+var errTwin = reason.New(reason.NotSeen, "the door leads to another connection with the same addresses")
+
 func (p *Peer) onAnswer(answer wire.Message) {
 	e := p.engine
 	e.mu.Lock()
 	m := p.members[answer.Call]
 	e.unlock()
 	var err error
+	var after sock.Progress
 	if m != nil && p.session.OwnerChecked {
-		err = m.verifyPeer(p)
+		err = m.verifyPeer(p, m.ends.Remote)
+	}
+	if answer.Flags&wire.Busy != 0 && m != nil {
+		after = sock.ProgressOf(m.tcp)
 	}
 	e.mu.Lock()
 	defer e.unlock()
@@ -365,6 +387,11 @@ func (p *Peer) onAnswer(answer wire.Message) {
 	calling := m != nil && m.peer == p && m.call == answer.Call && m.bound && !m.answered
 	if calling && err == nil && m.verified && !answer.Token.Equal(m.proof(wire.ServerAgain, nil)) {
 		err = errStranger
+	}
+	// Two networks can have the same addresses, and a protocol the same first bytes.
+	theirs := sock.Progress{AtLeast: answer.Position, AtMost: answer.Position + uint64(answer.Serial)}
+	if calling && err == nil && m.busy && !m.trusts() && !theirs.Between(m.progress, after) {
+		err = errTwin
 	}
 	if calling && err == nil {
 		lone = !m.takeAnswer(answer) && lone
@@ -374,7 +401,7 @@ func (p *Peer) onAnswer(answer wire.Message) {
 	}
 	switch {
 	case !calling:
-		p.send(wire.Message{Kind: wire.Decline, Call: answer.Call})
+		p.send(wire.Message{Kind: wire.Decline, Call: answer.Call, Code: errCrossed.Code})
 	case err != nil:
 		m.refuse(reason.Of(err))
 	default:
@@ -395,8 +422,10 @@ func (m *Member) takeAnswer(answer wire.Message) bool {
 	m.secret = m.secret.Hash(wire.ForSecret, answer.Token[:])
 	m.home = p.lastingDoor(uint16(answer.Count))
 	m.transport = p.transport
-	p.list(keyOf(p.transport, m.home, m.settings))
-	if m.inDial && answer.Flags&wire.InDial != 0 {
+	if m.dialed || answer.Count != 0 {
+		p.list(keyOf(p.transport, m.home, m.settings))
+	}
+	if m.inDial && !m.busy && answer.Flags&wire.InDial != 0 {
 		m.stream.Apply(func(s *path.Stream) {
 			var serial path.Proposal
 			if serial, m.lone = s.Writer.Propose(); m.lone {
@@ -405,19 +434,17 @@ func (m *Member) takeAnswer(answer wire.Message) bool {
 			}
 		})
 	}
-	if m.lone {
-		if !p.session.OwnerChecked {
-			m.trusted = make(chan struct{})
-		}
-		m.decideSoon()
-	} else {
-		m.reportAgreed()
+	if m.lone && !p.session.OwnerChecked {
+		m.trusted = make(chan struct{})
+	}
+	if m.onAnswered(); m.busy {
+		m.tell(nil)
 	}
 	return m.lone
 }
 
 // lastingDoor returns where the server can be called again. A session on shared memory
-// ends only with one of its processes, so there it is the listener's door.
+// ends only with one of its processes, so there it is the door that it came through.
 func (p *Peer) lastingDoor(port uint16) link.Address {
 	if port == 0 {
 		return p.door
@@ -432,7 +459,11 @@ func (m *Member) Decided() <-chan struct{} { return m.decision }
 // be the connection's, it returns a channel that is closed once the peer has confirmed
 // it. Until then the connection must not be used.
 func (m *Member) EndDial() (confirmed <-chan struct{}) {
-	m.engine.do(func() { m.inDial, confirmed = false, m.trusted })
+	m.engine.do(func() {
+		if m.inDial, confirmed = false, m.trusted; !m.decided {
+			m.changed()
+		}
+	})
 	return confirmed
 }
 

@@ -14,11 +14,11 @@ import (
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
-// comeback is the way back of all dialed streams that have had links to one process.
+// comeback is the way back of all streams that have called one process and had links.
 // One goroutine tries the path for all of them, while any waits.
 //
 // Shared memory has no lasting door, so there both ends of a stream that waits keep its
-// session. An accepted stream has a comeback of its own, which does only that.
+// session. The end that has answered has a comeback of its own, which does only that.
 type comeback struct {
 	engine    *Engine
 	transport link.Transport
@@ -52,7 +52,7 @@ func (m *Member) seekReturn(why *reason.Error) {
 		return
 	}
 	e := m.engine
-	if !m.dialed {
+	if !m.calls {
 		m.comeback = cmp.Or(m.comeback, &comeback{members: 1})
 		m.startWaiting()
 		return
@@ -127,7 +127,7 @@ func (m *Member) leaveComeback() {
 	}
 }
 
-// tell gives the outcome of a call to the comeback that waits for it.
+// tell gives the outcome of a call to the try or the comeback that waits for it.
 func (m *Member) tell(why *reason.Error) {
 	if m.outcome != nil {
 		m.outcome <- why
@@ -205,7 +205,7 @@ func (c *comeback) reach(ctx context.Context) (p *Peer) {
 	ctx, cancel := context.WithTimeout(ctx, c.settings.SetupTimeout+e.Timing.Retry)
 	defer cancel()
 	intro := members[0].intro()
-	intro.Flags = wire.Again
+	intro.Flags = intro.Flags&wire.ByAcceptor | wire.Again
 	session, err := c.transport.Dial(ctx, c.key.address, intro, c.settings)
 	e.do(func() {
 		if err == nil {
@@ -276,7 +276,7 @@ func (c *comeback) callAll(ctx context.Context, p *Peer) (refusal *reason.Error)
 					outcomes[i] <- nil
 				} else {
 					m.outcome = outcomes[i]
-					m.callPeer(own, newCallID(), err)
+					m.callPeer(own, newCallID(), 0, err)
 				}
 			})
 		}

@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -26,21 +27,29 @@ type Listener interface {
 	// TakeEarly takes connections from the kernel although no Accept waits, for as long
 	// as wanted says that a dial cannot go on without that.
 	TakeEarly(wanted func() bool)
+	// Prompt reports whether a dial that waits for its connection to be taken can count
+	// on that. It does not block.
+	Prompt() bool
 }
 
-// Doors are those of one listener. Or they are a lasting door, which stands for no
-// listener: there peers join links, and make a lost session again.
+// Doors are those of one listener, or of a dialed connection that waits for its acceptor's
+// call. Or they are a lasting door, where peers join links and make a lost session again.
 type Doors struct {
 	engine   *Engine
 	settings *settings.Settings
-	listener Listener // nil for a lasting door
+	listener Listener // nil unless they are a listener's
+	binding  sock.Binding
+	socket   syscall.RawConn              // in their namespace
+	barred   *reason.Error                // by the listener's socket
+	hidden   atomic.Pointer[reason.Error] // the listener's wrapper hides its connections
 	doors    []*door
 	ctx      context.Context // ends when they are shut
 	shut     context.CancelFunc
 
-	hints  hints
-	peers  table[*Peer, struct{}]
-	closed bool
+	hints       hints
+	peers       table[*Peer, struct{}]
+	closed      bool
+	siblingSeen time.Time
 
 	urgent int  // early calls that cannot go on until their connections are taken
 	taking bool // a goroutine takes connections for them
@@ -50,22 +59,55 @@ type Doors struct {
 	holds int     // the same: by peers, and by streams that have had a link
 }
 
-// Listen opens the doors that can open now. Start or Close follows.
-func (e *Engine) Listen(tcp *net.TCPListener, l Listener, s *settings.Settings) *Doors {
+// Listen opens the doors that can open now. Start or Close follows. socket is the
+// listener's, or nil if a wrapper hides it.
+func (e *Engine) Listen(socket syscall.RawConn, l Listener, s *settings.Settings) *Doors {
 	d := e.newDoors(l, s)
-	binding, err := sock.BindingOf(tcp)
+	d.socket, d.binding, d.barred = socket, sock.Binding{Addr: sock.AddrPort(l.Addr())}, sock.Unsupported
+	if socket != nil {
+		var err error
+		if d.binding, err = sock.BindingOf(l.Addr(), socket); err != nil {
+			d.barred = reason.Of(err)
+		}
+	}
+	e.do(func() { e.listeners.put(l.Addr(), struct{}{}) })
 	for _, t := range e.Transports {
 		if !s.Transports.Has(t.Kind()) {
 			continue
 		}
-		door := &door{doors: d, transport: t, binding: binding, barred: err != nil}
-		if d.doors = append(d.doors, door); door.barred {
-			door.whyShut.Store(reason.Of(err))
-		} else {
+		door := &door{doors: d, transport: t, binding: d.binding}
+		if d.barred == nil {
 			door.tryOpen()
+		} else if door.whyShut.Store(d.barred); len(d.doors) > 0 && d.doors[len(d.doors)-1].transport.Kind() == t.Kind() {
+			continue
+		}
+		if !door.unused {
+			d.doors = append(d.doors, door)
 		}
 	}
 	return d
+}
+
+// Serves reports whether a listener's address is the very value of one that has doors here,
+// as it is for a wrapper around that.
+func (e *Engine) Serves(addr *net.TCPAddr) (serves bool) {
+	e.do(func() { _, serves = e.listeners[addr] })
+	return serves
+}
+
+// Hide records that the listener's wrapper has returned a connection that cannot be taken over.
+func (d *Doors) Hide(why *reason.Error) {
+	if !d.hidden.CompareAndSwap(nil, why) {
+		return
+	}
+	d.engine.do(func() { d.engine.dropEarly(func(c *earlyCall) bool { return c.doors == d }, why.Code) })
+	for _, door := range d.doors {
+		door.report()
+	}
+}
+
+func (d *Doors) allOpen() bool {
+	return !slices.ContainsFunc(d.doors, func(door *door) bool { return door.whyShut.Load() != nil })
 }
 
 // Taken reports whether a door is shut because something else has its port.
@@ -79,7 +121,7 @@ func (d *Doors) Taken() bool {
 // Start serves the open doors. It reports the others, and keeps trying them.
 func (d *Doors) Start() {
 	for _, door := range d.doors {
-		if door.report(); !door.barred {
+		if door.report(); d.barred == nil {
 			go door.keep(door.open)
 		}
 	}
@@ -142,7 +184,9 @@ func (d *Doors) port() uint16 {
 func (d *Doors) Close() { d.engine.do(d.close) }
 
 func (d *Doors) close() {
-	d.closed = true
+	if d.closed = true; d.listener != nil {
+		delete(d.engine.listeners, d.listener.Addr())
+	}
 	d.engine.dropEarly(func(c *earlyCall) bool { return c.doors == d }, reason.NotSeen)
 	for p := range d.peers {
 		if p.users == 0 {
@@ -174,8 +218,9 @@ func (d *Doors) shutIfDone() {
 var errPlainClient = reason.New(reason.PlainPeer, "the client announced no faster transport")
 
 // whyPlain blames the door that the client would have used if that is shut, then the
-// way by which the connection came, and otherwise the client.
-func (d *Doors) whyPlain(tcp *net.TCPConn) *reason.Error {
+// way by which the connection came, and otherwise the client. A shared port is no reason
+// once the acceptor has called.
+func (d *Doors) whyPlain(tcp *net.TCPConn, called bool) *reason.Error {
 	ends := sock.Ends(tcp)
 	local := ends.Remote.Addr().IsLoopback() || ends.Remote.Addr() == ends.Local.Addr()
 	for _, door := range d.doors {
@@ -184,11 +229,14 @@ func (d *Doors) whyPlain(tcp *net.TCPConn) *reason.Error {
 			continue
 		}
 		why := door.whyShut.Load()
-		if why == nil {
+		if why == nil || called && why.Code == reason.SharedPort {
 			why = d.engine.Ledger.Drained(kind)
 		}
 		if why == nil && !local {
 			why = route.ExplainArrival(tcp, d.settings)
+		}
+		if why == nil && d.binding.Deferred && !called {
+			why = NotBusy
 		}
 		if why == nil {
 			why = errPlainClient
@@ -209,12 +257,14 @@ type door struct {
 	doors     *Doors
 	transport link.Transport
 	binding   sock.Binding
-	barred    bool // by an option of the listener's socket
+	unused    bool // the transport has none for this address
 	whyShut   atomic.Pointer[reason.Error]
 
 	opening sync.Mutex // held across Listen, so that close finds what it opens
 	open    link.Door
 }
+
+var errSharedPort = reason.New(reason.SharedPort, "another listener on the port has the door")
 
 // tryOpen returns the door, or nil if it is shut.
 func (d *door) tryOpen() link.Door {
@@ -223,8 +273,15 @@ func (d *door) tryOpen() link.Door {
 	if d.doors.ctx.Err() != nil {
 		return nil
 	}
-	open, err := d.transport.Listen(d.binding, d.doors.settings)
-	if err != nil {
+	var open link.Door
+	var err error
+	if outside := d.binding.Namespace.Within(d.doors.socket, func() { open, err = d.transport.Listen(d.binding, d.doors.settings) }); outside != nil {
+		err = outside
+	}
+	if d.binding.Shared && errors.Is(err, syscall.EADDRINUSE) {
+		err = errSharedPort
+	}
+	if d.unused = errors.Is(err, link.ErrUnused); err != nil {
 		d.whyShut.Store(reason.Of(err))
 		return nil
 	}
@@ -240,7 +297,7 @@ func (d *door) keep(open link.Door) {
 			d.report()
 			pause = minReopen
 		}
-		if why := d.whyShut.Load(); why != nil && (why.Code == reason.Unsupported || why.Code == reason.StaticBuild) {
+		if why := d.whyShut.Load(); why != nil && (why.Code == reason.Unsupported || why.Code == reason.StaticBuild || why.Code == reason.Namespace) {
 			return
 		}
 		select {
@@ -287,7 +344,7 @@ func (d *door) close() {
 }
 
 func (d *door) name() ledger.Door {
-	return ledger.Door{Listener: d.doors.listener.Addr(), Transport: d.transport.Kind()}
+	return ledger.Door{Listener: d.doors.listener.Addr(), Transport: d.transport.Kind(), Number: slices.Index(d.doors.doors, d)}
 }
 
 // report tells the ledger whether a listener's door is shut.
@@ -295,6 +352,6 @@ func (d *door) report() {
 	d.opening.Lock()
 	defer d.opening.Unlock()
 	if d.doors.listener != nil && d.doors.ctx.Err() == nil {
-		d.doors.engine.Ledger.SetDoor(d.name(), d.whyShut.Load())
+		d.doors.engine.Ledger.SetDoor(d.name(), cmp.Or(d.doors.hidden.Load(), d.whyShut.Load()))
 	}
 }

@@ -8,12 +8,14 @@ package peer
 
 import (
 	"math/rand/v2"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
@@ -54,12 +56,23 @@ type Engine struct {
 	peers     table[doorKey, *Peer]
 	contacts  table[doorKey, *contact]
 	comebacks table[doorKey, *comeback]
+	// Hosts that have not answered the calls of busy streams.
+	silentServers, silentClients Misses
 
 	// As a server.
-	accepted table[wire.Ends, *Member]
-	early    table[wire.Ends, []*earlyCall]
-	waiting  int // early calls
-	lasting  table[doorKey, *Doors]
+	listeners table[net.Addr, struct{}]
+	accepted  table[place, *Member]
+	callable  table[place, []*Member] // dialed ones that an acceptor may call for, by their own address
+	callers   table[caller, *Peer]
+	early     table[place, []*earlyCall]
+	waiting   int // early calls
+	lasting   table[doorKey, *Doors]
+}
+
+// place names a connection in a process that may have sockets in several networks.
+type place struct {
+	namespace sock.Namespace
+	ends      wire.Ends
 }
 
 // later has f called when the lock is released.

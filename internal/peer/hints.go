@@ -30,6 +30,10 @@ type hints struct {
 	undecided []*Member // in the order of their accepts
 }
 
+// siblingMemory is how long a shared port takes no hints after another listener has got
+// a connection that was hinted here.
+const siblingMemory = time.Minute
+
 // note keeps a hint, or returns the code to refuse it with.
 func (d *Doors) note(t link.Transport, h *hint) reason.Code {
 	switch {
@@ -37,6 +41,10 @@ func (d *Doors) note(t link.Transport, h *hint) reason.Code {
 		return reason.PlainPeer
 	case d.engine.Ledger.Drained(t.Kind()) != nil:
 		return reason.Drained
+	case d.hidden.Load() != nil:
+		return reason.Wrapped
+	case d.binding.Deferred, !d.listener.Prompt(), !d.siblingSeen.IsZero() && time.Since(d.siblingSeen) < siblingMemory:
+		return reason.NotBusy // the dial would wait in vain
 	case len(d.hints.open) >= maxEarly:
 		return reason.Busy
 	}

@@ -28,7 +28,9 @@ type proposals struct {
 }
 
 // trusts reports whether the peer is known to hold the connection, or to be the user who does.
-func (m *Member) trusts() bool { return m.verified || m.peer.session.OwnerChecked }
+func (m *Member) trusts() bool {
+	return m.verified || m.peer.session.OwnerChecked && m.calls == m.dialed
+}
 
 // proof shows knowledge of some first bytes of the stream, and tells nothing that
 // would serve in another session.
@@ -209,7 +211,7 @@ func (m *Member) verify() {
 	if !m.proposals.over {
 		m.propose() // so that the first Write need not wait
 	}
-	if !m.dialed {
+	if !m.calls {
 		m.lasting = m.peer.lasting.hold()
 		m.peer.findLink(m)
 	}

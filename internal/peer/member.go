@@ -2,6 +2,8 @@ package peer
 
 import (
 	"net"
+	"net/netip"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -44,6 +46,12 @@ const (
 	Socket
 	// Withdrawal: a session can still say that a marker will not come.
 	Withdrawal
+	// Activity: the stream should call Busy while it is.
+	Activity
+	// Answer: a call on this host is about to be answered, which a bulk stream should wait for.
+	Answer
+	// Link: a link on this host follows the marker, which a bulk writer should wait for.
+	Link
 )
 
 // Member is a stream as its engine knows it.
@@ -52,27 +60,33 @@ const (
 // path is decided when the call has its outcome: inside Dial that is a lease or a
 // refusal, and otherwise the answer.
 type Member struct {
-	engine   *Engine
-	stream   Stream
-	tcp      *net.TCPConn
-	ends     wire.Ends
-	settings *settings.Settings
-	dialed   bool
-	needs    atomic.Uint32
-	closed   bool
+	engine    *Engine
+	stream    Stream
+	tcp       *net.TCPConn
+	ends      wire.Ends
+	namespace sock.Namespace // of a dialed member, once it is callable
+	settings  *settings.Settings
+	dialed    bool
+	needs     atomic.Uint32
+	closed    bool
 
 	presentCall
 	trust
 	leasing
 	standing
+	seeking
 	dialerSide
 	acceptorSide
+	clientSide
+	serverSide
 }
 
 // presentCall is a member's call.
 type presentCall struct {
 	peer     *Peer // kept while it is not bound, since a withdrawal may still come
 	call     wire.CallID
+	calls    bool // this side has made it, and is the session's client
+	busy     bool // it was made because the stream is
 	bound    bool
 	answered bool
 	ring     ringbuf.Size // that was agreed
@@ -81,9 +95,10 @@ type presentCall struct {
 
 // trust is what the two ends have shown each other. It outlasts calls and sessions.
 type trust struct {
-	secret    wire.Token // of the two ends, from the first answer; before that the dialer's nonce
-	verified  bool       // a marker has shown that the peer holds the connection
-	lone      bool       // a marker goes alone, and has not been seen or confirmed
+	secret    wire.Token     // of the two ends, from the first answer; before that the dialer's nonce
+	verified  bool           // a marker has shown that the peer holds the connection
+	remote    netip.AddrPort // the far end's own address
+	lone      bool           // a marker goes alone, and has not been seen or confirmed
 	proposals proposals
 }
 
@@ -108,29 +123,45 @@ type standing struct {
 
 // dialerSide is zero in an accepted member.
 type dialerSide struct {
-	inDial    bool          // Dial still waits
-	decision  chan struct{} // closed once the path is decided and announced
-	trusted   chan struct{} // closed when a lone marker is confirmed
-	observer  func(why *reason.Error)
-	onClose   func()             // ends the wait for a session
-	transport link.Transport     // that was agreed
-	home      link.Address       // where the peer can be called again
-	outcome   chan *reason.Error // of a call that the comeback waits for
+	inDial        bool          // Dial still waits
+	decision      chan struct{} // closed once the path is decided and announced
+	trusted       chan struct{} // closed when a lone marker is confirmed
+	observer      func(why *reason.Error)
+	onClose       func() // ends the wait for a session
+	awaitsSession bool
+	callable      bool // it is in the engine's table
 }
 
 // acceptorSide is zero in a dialed member.
 type acceptorSide struct {
 	doors     *Doors // the listener's
 	afterHint uint64 // the last hint that may be for it
+}
+
+// clientSide belongs to the end that has called.
+type clientSide struct {
+	transport link.Transport     // that was agreed
+	home      link.Address       // where the peer can be called again
+	outcome   chan *reason.Error // of a call that a try or the comeback waits for
+	progress  sock.Progress      // before a busy call
+}
+
+// serverSide belongs to the end that has answered.
+type serverSide struct {
 	admission admission
 	lasting   *Doors // where the peer can call again
 }
 
 func (e *Engine) newMember(s Stream, tcp *net.TCPConn, settings *settings.Settings) *Member {
 	m := &Member{engine: e, stream: s, tcp: tcp, ends: sock.Ends(tcp), settings: settings}
-	m.entry = e.Ledger.Open(m, tcp)
+	m.entry, m.remote = e.Ledger.Open(m, tcp), m.ends.Remote
 	return m
 }
+
+func (m *Member) place() place { return place{m.namespace, m.ends} }
+
+// ownPlace leaves out the address that a dialer has dialed, which its acceptor may not know.
+func (m *Member) ownPlace() place { return place{m.namespace, wire.Ends{Local: m.ends.Local}} }
 
 // Needs is cheap. The stream is told when they change.
 func (m *Member) Needs() Needs { return Needs(m.needs.Load()) }
@@ -143,6 +174,15 @@ func (m *Member) changed() {
 	}
 	if m.peer != nil && m.peer.err == nil {
 		n |= Withdrawal
+	}
+	if m.seeks() {
+		n |= Activity
+	}
+	if m.holding {
+		n |= Answer
+	}
+	if m.bound && m.answered && m.busy && m.on == transport.TCP && m.peer.transport.Kind() == transport.SharedMemory {
+		n |= Link
 	}
 	if !m.dialed {
 		if m.bound && !m.decided {
@@ -183,10 +223,11 @@ func (m *Member) send(message wire.Message) {
 	}
 }
 
-func (m *Member) bind(p *Peer, call wire.CallID) {
+func (m *Member) bind(p *Peer, call wire.Message) {
 	m.leave()
-	m.peer, m.call, m.bound, m.answered = p, call, true, false
-	p.members.put(call, m)
+	m.peer, m.call, m.bound, m.answered = p, call.Call, true, false
+	m.calls, m.busy = !p.isServer(), call.Flags&wire.Busy != 0
+	p.members.put(call.Call, m)
 	p.use()
 }
 
@@ -232,6 +273,7 @@ func (m *Member) onDecline(code reason.Code) {
 // peerIsGone leaves the path as it was, since nothing has moved.
 func (m *Member) peerIsGone() {
 	m.unbind()
+	m.refused = maxTries
 	m.tell(errPeerClosed)
 	m.leaveComeback()
 	if m.endDoubt(); !m.decided {
@@ -257,6 +299,9 @@ func (m *Member) lose(why *reason.Error, stalled time.Duration, certain bool) {
 		m.seekReturn(why)
 	case !m.verified:
 		m.report(ledger.Status{Why: why})
+	case m.comeback == nil: // a busy stream has been refused its first link
+		m.report(ledger.Status{Why: why})
+		m.seekReturn(why)
 	}
 	m.changed()
 }
@@ -285,6 +330,18 @@ func (m *Member) report(s ledger.Status) {
 // reportAgreed names the path that the two ends have agreed on.
 func (m *Member) reportAgreed() {
 	m.report(ledger.Status{Transport: m.peer.transport.Kind(), Device: m.peer.session.Device, RingSize: settings.Size(m.ring)})
+}
+
+// onAnswered is for both ends of a call. A busy stream's path changes only with its lease.
+func (m *Member) onAnswered() {
+	m.answers++
+	m.endSeeking()
+	switch {
+	case m.lone && (m.dialed || !m.decided):
+		m.decideSoon()
+	case !m.busy || !m.decided:
+		m.reportAgreed()
+	}
 }
 
 // decideSoon bounds the time until the path is decided, from now.
@@ -391,13 +448,20 @@ func (m *Member) Close() {
 	if m.onClose != nil {
 		m.onClose()
 	}
+	m.endSeeking()
 	m.endDoubt()
 	m.leave()
 	m.tell(errClosedEarly)
 	m.leaveComeback()
 	m.lasting.release()
-	if e.accepted[m.ends] == m {
-		delete(e.accepted, m.ends)
+	if e.accepted[m.place()] == m {
+		delete(e.accepted, m.place())
+	}
+	if m.callable {
+		others := slices.DeleteFunc(e.callable[m.ownPlace()], func(other *Member) bool { return other == m })
+		if e.callable[m.ownPlace()] = others; len(others) == 0 {
+			delete(e.callable, m.ownPlace())
+		}
 	}
 	if m.doors != nil {
 		m.doors.shutIfDone()

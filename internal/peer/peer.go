@@ -32,9 +32,10 @@ type Peer struct {
 	pong  link.Waker
 
 	// On the server's side.
-	doors    *Doors // that it came through
-	lasting  *Doors // nil on shared memory
-	heard    bool   // the client has given a hint or made a call
+	doors    *Doors  // that it came through
+	lasting  *Doors  // nil on shared memory
+	caller   *caller // under which the engine knows it, if any
+	heard    bool    // the client has given a hint or made a call
 	lastLink wire.LinkID
 	free     []*pooledLink // the longest free first
 	failure  failure
@@ -108,7 +109,7 @@ func (p *Peer) lookIfIdle() {
 		keep = 0
 	case p.isServer() && p.doors.closed && p.heard:
 		keep = 0
-	case p.isServer() && p.doors.closed && p.session.OwnerChecked:
+	case p.isServer() && p.doors.closed && p.transport.Kind() == transport.SharedMemory:
 		keep = rest // what the client has sent is in the socket
 	case p.isServer():
 		keep *= 2
@@ -173,6 +174,11 @@ func (p *Peer) dispatch(m wire.Message) bool {
 		return p.isServer() && p.onHint(m)
 	case wire.Noted:
 		p.onReply(m)
+	case wire.Invite:
+		if p.isServer() {
+			return false
+		}
+		p.onInvite(m)
 	case wire.Decline:
 		p.onDecline(m)
 	case wire.Propose, wire.Accept, wire.Refuse, wire.Withdraw, wire.Confirm:
@@ -242,7 +248,7 @@ func (p *Peer) close(why *reason.Error) {
 	stop(p.timer)
 	stop(p.sweeper)
 	p.unlist()
-	if p.session.OwnerChecked && why.Code == reason.PathFailed {
+	if p.transport.Kind() == transport.SharedMemory && why.Code == reason.PathFailed {
 		// On shared memory only an exit ends a session that has streams.
 		for _, m := range p.members {
 			m.halfClosed = false
@@ -261,7 +267,9 @@ func (p *Peer) close(why *reason.Error) {
 	}
 	p.members = nil
 	if p.isServer() {
-		delete(p.doors.peers, p)
+		if delete(p.doors.peers, p); p.caller != nil {
+			delete(p.engine.callers, *p.caller)
+		}
 		p.doors.forget(func(h *hint) bool { return h.peer == p })
 		p.engine.dropEarly(func(c *earlyCall) bool { return c.peer == p }, "")
 		p.lasting.release()

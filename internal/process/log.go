@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 )
 
@@ -24,9 +25,11 @@ func configureLog(level slog.Level) {
 
 func levelOf(e ledger.Event) slog.Level {
 	switch {
-	case e.Kind == ledger.Moved, e.Kind == ledger.DoorShut:
+	case e.Kind == ledger.Moved, e.Kind == ledger.DoorShut && e.Status.Why.Code != reason.SharedPort:
 		return slog.LevelWarn
-	case e.Kind == ledger.DoorOpened, e.Kind == ledger.Returned, e.Kind == ledger.Opened && e.Status.Why != nil:
+	case e.Kind == ledger.DoorShut, e.Kind == ledger.DoorOpened, e.Kind == ledger.Upgraded, e.Kind == ledger.Returned:
+		return slog.LevelInfo
+	case e.Kind == ledger.Opened && e.Status.Why != nil && e.Status.Why.Code != reason.NotBusy:
 		return slog.LevelInfo
 	}
 	return slog.LevelDebug

@@ -24,7 +24,7 @@ var (
 	Provider = provider.New(Budget)
 	// Engine has the process's doors and peers, on every transport.
 	Engine = &peer.Engine{
-		Transports: []link.Transport{shm.Transport{}, &rdma.Transport{Provider: Provider, Budget: Budget}},
+		Transports: []link.Transport{shm.Transport{}, shm.Folder{}, &rdma.Transport{Provider: Provider, Budget: Budget}},
 		Ledger:     ledger.Process,
 		Timing:     peer.DefaultTiming,
 	}

@@ -34,6 +34,12 @@ const (
 	PlainPeer    Code = "plain-peer"
 	NoAnswer     Code = "no-answer"
 	NotSeen      Code = "not-seen"
+	NotBusy      Code = "not-busy"
+	SharedPort   Code = "shared-port"
+	Wrapped      Code = "wrapped"
+	DoorDir      Code = "door-dir"
+	Namespace    Code = "namespace"
+	OwnerUnknown Code = "owner-unknown"
 	Untrusted    Code = "untrusted"
 	Version      Code = "version"
 	Busy         Code = "busy"
@@ -62,8 +68,14 @@ var remedies = map[Code]string{
 	Memlock:      "raise `ulimit -l` (Docker: --ulimit memlock=-1, systemd: LimitMEMLOCK=infinity) and RDMANET_PINNED_MEMORY",
 	PlainPeer:    "use rdmanet on both sides; if the peer does, ask its end of the connection for the reason",
 	NoAnswer:     "check that the server is not stopped or overloaded and, between hosts, that it has an RDMA device and RoCE (UDP port 4791) passes; or raise RDMANET_SETUP_TIMEOUT",
-	NotSeen:      "accept sooner, give the listening socket to one process, or dial the server's own address, without NAT or a proxy in between",
-	Untrusted:    "find the process that holds the door (`ss -xlp`), or give both sides the same RDMANET_ADDRESS_MAP",
+	NotSeen:      "a busy connection gets a faster transport all the same, unless a proxy ends it or both its addresses are translated",
+	NotBusy:      "nothing is needed: the connection tries for a faster transport once it is busy",
+	SharedPort:   "nothing is needed: a connection on a shared port gets a faster transport once it is busy",
+	Wrapped:      "give rdmanet.Wrap the *net.TCPListener, and put TLS, limits and other wrappers around its result",
+	DoorDir:      "make RDMANET_DOOR_DIR an existing folder that this user can read and write (mode 1777), and mount /proc",
+	Namespace:    "run the process in the socket's network namespace; for shared memory, CAP_SYS_ADMIN and CAP_NET_ADMIN are enough",
+	OwnerUnknown: "allow netlink sockets (seccomp; systemd: RestrictAddressFamilies=AF_NETLINK) and load the module tcp_diag; gVisor has neither",
+	Untrusted:    "unless a predecessor is handing over, find the process that holds the door (`ss -xlp`), or give both sides the same RDMANET_ADDRESS_MAP",
 	Version:      "upgrade the side that runs the older rdmanet",
 	Busy:         "dial less at once, accept sooner, or raise the limit that is named (for open files, `ulimit -n`)",
 	SocketOption: "leave the option out to get a faster transport",

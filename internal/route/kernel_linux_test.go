@@ -126,7 +126,9 @@ func connect(t *testing.T, client, server *host, address string, o option) (dial
 func (h *host) check(c *net.TCPConn) reason.Code {
 	ends, s := sock.Ends(c), settings.Default()
 	var why *reason.Error
-	h.do(func() { why = route.Check(c, route.Path{Local: ends.Local.Addr(), Remote: ends.Remote.Addr()}, &s) })
+	h.do(func() {
+		why = route.Check(c, ends.Remote, route.Path{Local: ends.Local.Addr(), Remote: ends.Remote.Addr()}, &s)
+	})
 	if why == nil {
 		return ""
 	}

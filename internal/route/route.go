@@ -9,6 +9,7 @@
 package route
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -32,9 +33,13 @@ func IsVerdict(code reason.Code) bool {
 }
 
 // Check returns a reason if a connection, dialed or accepted, must not move to the path.
-func Check(tcp *net.TCPConn, p Path, s *settings.Settings) *reason.Error {
+// peer is the far end's own address.
+//
+// If the socket is connected to a virtual one, its packets are routed again once that is
+// translated. Then it is the route to peer that RDMA must take, and neither may be a tunnel.
+func Check(tcp *net.TCPConn, peer netip.AddrPort, p Path, s *settings.Settings) *reason.Error {
 	ends := sock.Ends(tcp)
-	if ends.Remote.Addr().IsLoopback() {
+	if ends.Remote.Addr().IsLoopback() && peer.Addr().IsLoopback() {
 		return nil
 	}
 	var c connection
@@ -46,9 +51,18 @@ func Check(tcp *net.TCPConn, p Path, s *settings.Settings) *reason.Error {
 		return refuse(reason.OtherRoute, "the socket is bound to %s", c.socket.Device)
 	}
 	mapped := func(from, to netip.Addr) bool { return from != to && s.RDMAAddr(from) == to }
-	c.ways, err = lookUp(c.socket.Flow, p, mapped(ends.Remote.Addr(), p.Remote) || mapped(ends.Local.Addr(), p.Local))
+	flow := c.socket.Flow
+	flow.To = peer
+	c.ways, err = lookUp(flow, p, mapped(peer.Addr(), p.Remote) || mapped(ends.Local.Addr(), p.Local))
 	if err == nil && !c.mapped && !c.tcp.Local {
 		c.arrival, err = arrivalOf(c.socket, c.ways)
+	}
+	if err == nil && peer.Addr() != ends.Remote.Addr() {
+		if why := cmp.Or(c.ways.decide(), c.arrival.decide(c.equals)); why != nil {
+			return why
+		}
+		c.ways, err = lookUp(c.socket.Flow, p, c.mapped)
+		c.rdma, c.arrival = nil, arrival{}
 	}
 	if err == nil && c.fixedMSS() {
 		c.widestMTU, err = widestMTU()

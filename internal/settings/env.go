@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
@@ -20,6 +21,8 @@ var variables = []struct {
 	set  func(s *Settings, value string) error
 }{
 	{"RDMANET_TRANSPORTS", func(s *Settings, v string) (err error) { s.Transports, err = parseTransports(v); return }},
+	{"RDMANET_UPGRADE", func(s *Settings, v string) (err error) { s.Upgrade, err = ParseUpgrade(v); return }},
+	{"RDMANET_DOOR_DIR", func(s *Settings, v string) (err error) { s.DoorDir, err = ParseDoorDir(v); return }},
 	{"RDMANET_RING_SIZE", func(s *Settings, v string) (err error) { s.RingSize, err = parseRingSize(v); return }},
 	{"RDMANET_SETUP_TIMEOUT", func(s *Settings, v string) (err error) {
 		s.SetupTimeout, err = parseDuration(v)
@@ -89,6 +92,25 @@ func parseTransports(list string) (transport.Set, error) {
 		return 0, errors.New("want a comma list of shm, rdma and tcp")
 	}
 	return set, nil
+}
+
+// ParseUpgrade reads the name of a mode.
+func ParseUpgrade(text string) (Upgrade, error) {
+	switch squeeze(text) {
+	case "dial":
+		return InDial, nil
+	case "background":
+		return InBackground, nil
+	}
+	return 0, errors.New("want dial or background")
+}
+
+// ParseDoorDir returns the folder's absolute path, which a later Chdir does not change.
+func ParseDoorDir(text string) (string, error) {
+	if strings.HasPrefix(text, "~") || strings.HasPrefix(text, "$") {
+		return "", errors.New("nothing has expanded this name: want the folder's full path")
+	}
+	return filepath.Abs(text)
 }
 
 // parseBudget also takes the words that ulimit, systemd and Docker have for no limit.

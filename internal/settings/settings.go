@@ -14,7 +14,9 @@ import (
 // rdmanet.Config.
 type Settings struct {
 	Transports    transport.Set
-	RingSize      Size // zero leaves it to the transport
+	Upgrade       Upgrade
+	DoorDir       string // absolute, or empty
+	RingSize      Size   // zero leaves it to the transport
 	SetupTimeout  time.Duration
 	AwaitSetup    bool          // SetupTimeout has been set, so a dial waits for its link
 	Spin          time.Duration // zero is off
@@ -27,6 +29,15 @@ type Settings struct {
 	PinnedMemory  Size                        // zero derives it from RLIMIT_MEMLOCK
 	Log           slog.Level
 }
+
+// Upgrade says when a connection first tries for a link.
+type Upgrade uint8
+
+// The modes. Zero is none, as in a field that has not been set.
+const (
+	InDial Upgrade = iota + 1
+	InBackground
+)
 
 // LogOff is a level above all that are logged.
 const LogOff = slog.LevelError + 1
@@ -41,6 +52,7 @@ const (
 func Default() Settings {
 	return Settings{
 		Transports:   transport.All,
+		Upgrade:      InDial,
 		SetupTimeout: time.Second,
 		Spin:         100 * time.Microsecond,
 		StallTimeout: 750 * time.Millisecond,

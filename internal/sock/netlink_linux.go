@@ -122,13 +122,18 @@ func Owner(e wire.Ends) (UID, error) {
 	native.PutUint64(id[40:], ^uint64(0)) // with any cookie
 
 	answer, err := ask(unix.NETLINK_SOCK_DIAG, unix.SOCK_DIAG_BY_FAMILY, 0, body, shortAnswer)
-	if err != nil {
+	if errors.Is(err, unix.ENOENT) {
+		return 0, ErrNoSocket
+	} else if err != nil {
 		return 0, fmt.Errorf("sock_diag: %w", err)
 	}
 	// Without such a connection the kernel describes the listener. A socket
 	// that no process holds has no inode, and root's id.
 	d := answer.Data
-	if len(d) < diagAnswerSize || d[diagState] == unix.BPF_TCP_LISTEN || native.Uint32(d[diagInode:]) == 0 {
+	if len(d) < diagAnswerSize || d[diagState] == unix.BPF_TCP_LISTEN {
+		return 0, ErrNoSocket
+	}
+	if native.Uint32(d[diagInode:]) == 0 {
 		return 0, ErrNoOwner
 	}
 	return UID(native.Uint32(d[diagUID:])), nil

@@ -50,6 +50,9 @@ func InputOf(c *net.TCPConn) (in Input) {
 	err := poll(c, unix.POLLIN|unix.POLLRDHUP, func(fd int, found int16) {
 		if found != 0 {
 			n, _ := unix.IoctlGetInt(fd, unix.SIOCINQ)
+			if n == 1 && found&(unix.POLLRDHUP|unix.POLLERR) == unix.POLLRDHUP { // Multipath TCP counts a FIN
+				n, _, _ = unix.Recvfrom(fd, make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+			}
 			in = Input{Data: n > 0, FIN: found&unix.POLLRDHUP != 0, Reset: found&unix.POLLERR != 0}
 		}
 	})
@@ -59,8 +62,48 @@ func InputOf(c *net.TCPConn) (in Input) {
 
 // HasRoom reports whether a short write would be taken whole.
 func HasRoom(c *net.TCPConn) (room bool) {
-	_ = poll(c, unix.POLLOUT, func(_ int, found int16) { room = found == unix.POLLOUT })
+	const sendBuffer, queued, short = 3, 5, 1 << 10 // the first two are SK_MEMINFO_*
+	_ = poll(c, unix.POLLOUT, func(fd int, found int16) {
+		// POLLOUT takes a third of the buffer, which a bulk writer may never see free.
+		// Package unix has no call for SO_MEMINFO. That of an ICMPv6 filter reads eight words.
+		if room = found == unix.POLLOUT; found == 0 {
+			memory, err := unix.GetsockoptICMPv6Filter(fd, unix.SOL_SOCKET, unix.SO_MEMINFO)
+			room = err == nil && memory.Data[queued]+short < memory.Data[sendBuffer]
+		}
+	})
 	return room
+}
+
+// ProgressOf returns a connection's byte counts.
+func ProgressOf(c *net.TCPConn) (p Progress) {
+	_ = control(c, func(fd int) {
+		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+			p = Progress{AtLeast: info.Bytes_received + info.Bytes_acked, AtMost: info.Bytes_received + max(info.Bytes_acked, info.Bytes_sent)}
+		}
+	})
+	return p
+}
+
+// IsUntouched reports whether an accepted connection is known to have had no byte read or written.
+func IsUntouched(c *net.TCPConn) (untouched bool) {
+	_ = control(c, func(fd int) {
+		// Input that comes between the looks would hide as much that has been read.
+		for range 8 {
+			before, _ := unix.IoctlGetInt(fd, unix.SIOCINQ)
+			info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+			if err != nil {
+				return
+			}
+			if waiting, _ := unix.IoctlGetInt(fd, unix.SIOCINQ); waiting == before {
+				if info.State == unix.BPF_TCP_CLOSE_WAIT {
+					waiting++ // the FIN
+				}
+				untouched = info.Bytes_received == uint64(waiting) && info.Bytes_sent == 0 && info.Notsent_bytes == 0
+				return
+			}
+		}
+	})
+	return untouched
 }
 
 // Discard throws away what waits to be read, and returns how much that was. On TCP,

@@ -94,12 +94,10 @@ type Target struct {
 	SourceFixed bool      // the program chose Source
 	Link        LinkIndex // the interface that the route leaves by
 	ByRule      bool      // the route is not from the main table
+	Namespace   Namespace // of the socket, which the caller fills in
 }
 
-// Route looks up how a TCP connection would reach addr.
-func Route(addr netip.AddrPort) (Target, error) { return RouteFrom(netip.AddrPort{}, addr) }
-
-// RouteFrom is Route for a socket that is bound to source, if that is valid.
+// RouteFrom looks up how a TCP connection would reach addr, from source if that is valid.
 func RouteFrom(source, addr netip.AddrPort) (Target, error) {
 	t := Target{Addr: addr, OnLink: true, Source: source.Addr(), SourceFixed: source.IsValid()}
 	way, err := wayTo(source, addr)
@@ -107,7 +105,11 @@ func RouteFrom(source, addr netip.AddrPort) (Target, error) {
 		way, err = wayTo(netip.AddrPort{}, addr) // a transparent proxy's source is not this host's
 	}
 	if err != nil {
-		return t, reason.Wrap(reason.NoRoute, fmt.Sprintf("looking up the route to %v", addr.Addr()), err)
+		code := reason.RouteUnknown // as where netlink is forbidden
+		if errors.Is(err, ErrNoRoute) {
+			code = reason.NoRoute
+		}
+		return t, reason.Wrap(code, fmt.Sprintf("looking up the route to %v", addr.Addr()), err)
 	}
 	t.Local, t.OnLink, t.Link, t.ByRule = way.Local, !way.Gateway.IsValid(), way.Link, way.ByRule
 	if !t.SourceFixed {
@@ -122,10 +124,13 @@ func wayTo(source, addr netip.AddrPort) (Way, error) {
 	}
 	way, err := LookUp(Flow{From: source, To: addr})
 	if err == nil && !way.Source.IsValid() {
-		err = errors.New("it has no source address")
+		err = fmt.Errorf("%w with a source address", ErrNoRoute)
 	}
 	return way, err
 }
 
 // ErrNoOwner is how Owner fails for a socket that has been closed, or not accepted yet.
 var ErrNoOwner = errors.New("no process holds it")
+
+// ErrNoSocket is how it fails if there is no such socket, and if the kernel lacks tcp_diag.
+var ErrNoSocket = fmt.Errorf("there is none, so %w", ErrNoOwner)

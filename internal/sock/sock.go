@@ -62,6 +62,29 @@ type Binding struct {
 	V6Only bool
 	// OnFabric says that the address is on the RDMA network already, and is not mapped.
 	OnFabric bool
+	// Shared says that the socket has SO_REUSEPORT, so others may get its port's connections.
+	Shared bool
+	// Deferred says that it has TCP_DEFER_ACCEPT, which hides a connection until it has data.
+	Deferred bool
+	// ForConnection says that the address is not a listener's but a dialed connection's.
+	ForConnection bool
+	Namespace     Namespace
+}
+
+// Namespace is a network namespace.
+type Namespace uint64
+
+// Home is the process's own.
+const Home Namespace = 0
+
+// Progress is how many bytes a connection has carried in both directions together, as the
+// kernel has counted them. Some that this end has sent may still be on their way.
+type Progress struct{ AtLeast, AtMost uint64 }
+
+// Between reports whether p can be the far end's count, taken between two of this end's.
+func (p Progress) Between(before, after Progress) bool {
+	const flags = 4 // SYN and FIN count as bytes, though not in every counter
+	return p.AtMost+flags >= before.AtLeast && p.AtLeast <= after.AtMost+flags
 }
 
 // Loopback returns the loopback address of IPv4 or of IPv6.

@@ -4,6 +4,7 @@ package sock
 
 import (
 	"net"
+	"net/netip"
 	"runtime"
 	"syscall"
 
@@ -15,7 +16,7 @@ import (
 var Unsupported = reason.New(reason.Unsupported, "this is "+runtime.GOOS)
 
 // BindingOf returns a reason why a listener cannot have doors.
-func BindingOf(*net.TCPListener) (Binding, error) { return Binding{}, Unsupported }
+func BindingOf(net.Addr, syscall.RawConn) (Binding, error) { return Binding{}, Unsupported }
 
 // LookUp fails.
 func LookUp(Flow) (Way, error) { return Way{}, Unsupported }
@@ -35,8 +36,26 @@ func StateOf(*net.TCPConn) (State, error) { return State{}, Unsupported }
 // Arrival knows nothing.
 func Arrival(*net.TCPConn) LinkIndex { return 0 }
 
-// CheckDialer fails.
-func CheckDialer(syscall.RawConn) error { return Unsupported }
+// CheckDevice fails.
+func CheckDevice(syscall.RawConn) error { return Unsupported }
+
+// Preparation knows of none.
+func Preparation(syscall.RawConn) (bound netip.AddrPort, fastOpen bool) { return bound, false }
+
+// NamespaceOf knows only the process's own.
+func NamespaceOf(syscall.RawConn) Namespace { return Home }
+
+// Within calls f.
+func (Namespace) Within(_ syscall.RawConn, f func()) error {
+	f()
+	return nil
+}
+
+// ProgressOf knows of none.
+func ProgressOf(*net.TCPConn) Progress { return Progress{} }
+
+// IsUntouched cannot tell.
+func IsUntouched(*net.TCPConn) bool { return false }
 
 // AwaitInput reports that it cannot wait.
 func AwaitInput(syscall.Conn) bool { return false }

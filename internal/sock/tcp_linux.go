@@ -23,52 +23,39 @@ func control(c syscall.Conn, f func(fd int)) error {
 	return raw.Control(func(fd uintptr) { f(int(fd)) })
 }
 
-type option struct {
-	level, name int
-	text        string
+func isOn(fd, level, name int) bool {
+	v, err := unix.GetsockoptInt(fd, level, name)
+	return err == nil && v != 0
 }
 
-// refuse returns a reason if one of the options is set, or SO_BINDTODEVICE.
-func refuse(fd int, options ...option) error {
-	for _, o := range options {
-		if v, err := unix.GetsockoptInt(fd, o.level, o.name); err == nil && v != 0 {
-			return reason.New(reason.SocketOption, "the socket has "+o.text)
-		}
-	}
-	if name, err := unix.GetsockoptString(fd, unix.SOL_SOCKET, unix.SO_BINDTODEVICE); err == nil && name != "" {
-		return reason.New(reason.SocketOption, "the socket has SO_BINDTODEVICE, which a side door would get round")
-	}
-	return nil
-}
-
-// BindingOf returns a listener's address, or a reason why it cannot have doors.
-func BindingOf(l *net.TCPListener) (b Binding, err error) {
-	b.Addr = AddrPort(l.Addr())
-	controlErr := control(l, func(fd int) {
-		v6Only, _ := unix.GetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)
-		b.V6Only = v6Only != 0
-		err = refuse(fd,
-			option{unix.SOL_SOCKET, unix.SO_REUSEPORT, "SO_REUSEPORT, so a connection may go to another listener"},
-			option{unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, "TCP_DEFER_ACCEPT, which hides a connection until it has data"})
-	})
-	return b, cmp.Or(controlErr, err)
-}
-
-// CheckDialer returns a reason if options on a socket that is about to connect
-// rule out a faster transport.
-func CheckDialer(raw syscall.RawConn) (err error) {
-	controlErr := raw.Control(func(fd uintptr) {
-		err = refuse(int(fd),
-			option{unix.IPPROTO_TCP, unix.TCP_FASTOPEN_CONNECT, "TCP_FASTOPEN_CONNECT, which delays the connection until it has data"})
-		if err != nil {
-			return
-		}
-		// IP_BIND_ADDRESS_NO_PORT binds an address and leaves the port open.
-		if bound := boundAddr(int(fd)); bound.Port() != 0 || !bound.Addr().IsUnspecified() {
-			err = reason.New(reason.SocketOption, "the socket was bound by a Control function")
+// CheckDevice returns a reason if a socket is bound to a device.
+func CheckDevice(raw syscall.RawConn) (err error) {
+	closed := raw.Control(func(fd uintptr) {
+		if name, _ := unix.GetsockoptString(int(fd), unix.SOL_SOCKET, unix.SO_BINDTODEVICE); name != "" {
+			err = reason.New(reason.SocketOption, "the socket has SO_BINDTODEVICE, which a side door would get round")
 		}
 	})
-	return cmp.Or(controlErr, err)
+	return cmp.Or(closed, err)
+}
+
+// BindingOf describes a listening socket, and returns a reason if it cannot have doors.
+func BindingOf(addr net.Addr, raw syscall.RawConn) (b Binding, err error) {
+	b.Addr, b.Namespace = AddrPort(addr), NamespaceOf(raw)
+	_ = raw.Control(func(fd uintptr) {
+		b.V6Only = isOn(int(fd), unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)
+		b.Shared = isOn(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT)
+		b.Deferred = isOn(int(fd), unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT)
+	})
+	return b, CheckDevice(raw)
+}
+
+// Preparation returns what a Control function has done to a socket that is about to connect:
+// the address that it is bound to, and whether fast open delays the connection until it has data.
+func Preparation(raw syscall.RawConn) (bound netip.AddrPort, fastOpen bool) {
+	_ = raw.Control(func(fd uintptr) {
+		bound, fastOpen = boundAddr(int(fd)), isOn(int(fd), unix.IPPROTO_TCP, unix.TCP_FASTOPEN_CONNECT)
+	})
+	return bound, fastOpen
 }
 
 func boundAddr(fd int) netip.AddrPort {

@@ -35,8 +35,11 @@ const (
 	Call
 	// Answer says that the server holds the connection. With InDial it also accepts
 	// a marker at offset zero, whose token is in Proof. Call, Ring, Token, Count (the
-	// port of the server's lasting door), Flags.
+	// port of the server's lasting door), Flags. To a Busy call it gives the bytes that the
+	// connection has carried: at least Position, and at most Serial more.
 	Answer
+	// Invite asks an acceptor to make a call in this session, not in a new one. Ends.
+	Invite
 
 	// Propose asks to put a marker at an offset. Call, Serial, Position, Proof (of
 	// Count first bytes), Flags.
@@ -82,6 +85,8 @@ const (
 	kinds
 )
 
+func (k Kind) hasEnds() bool { return k == Call || k == Invite }
+
 // Flags qualify a message.
 type Flags uint8
 
@@ -99,6 +104,10 @@ const (
 	OfReceived
 	// DoorClosed: the session's listener is gone, and another may have its door.
 	DoorClosed
+	// Busy: the call is made because the stream is busy, not because it has been dialed.
+	Busy
+	// ByAcceptor: the caller has accepted the connection.
+	ByAcceptor
 )
 
 type (
@@ -126,7 +135,7 @@ type Message struct {
 	Token   Token
 	Process ProcessID
 
-	Ends Ends // of a Call, as the client sees them
+	Ends Ends // of a Call or an Invite, as the client sees them
 
 	// Of any other kind.
 	Proof    Token
@@ -144,7 +153,7 @@ const MessageSize = 96
 //	"RDMN" (4 bytes), version (1), kind (1), flags (1), zero (1), call (4), ring (4),
 //	length of the code (1), code (23), token (16), body (36), process (4)
 //
-// The body of a Call is two ends, each an IPv6 or IPv4-mapped address (16) and a
+// The body of a Call or an Invite is two ends, each an IPv6 or IPv4-mapped address (16) and a
 // port (2). Any other is proof (16), position (8), link (4), serial (4), count (4).
 const (
 	codeOffset, codeSize = 16, 24
@@ -162,7 +171,7 @@ func (m *Message) Append(b []byte) []byte {
 	var code [codeSize]byte
 	code[0] = byte(copy(code[1:], m.Code))
 	b = append(append(b, code[:]...), m.Token[:]...)
-	if m.Kind == Call {
+	if m.Kind.hasEnds() {
 		b = m.Ends.append(b)
 	} else {
 		b = order.AppendUint64(append(b, m.Proof[:]...), m.Position)
@@ -207,7 +216,7 @@ func ParseMessage(b *[MessageSize]byte) (Message, error) {
 	}
 	m.Flags, m.Call, m.Ring = Flags(b[6]), CallID(order.Uint32(b[8:])), ringbuf.Size(order.Uint32(b[12:]))
 	m.Token, m.Process = Token(b[tokenOffset:]), ProcessID(order.Uint32(b[MessageSize-4:]))
-	if body := b[bodyOffset:]; m.Kind == Call {
+	if body := b[bodyOffset:]; m.Kind.hasEnds() {
 		m.Ends = parseEnds(body)
 	} else {
 		m.Proof, m.Position = Token(body), order.Uint64(body[16:])

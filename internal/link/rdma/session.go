@@ -13,7 +13,6 @@ import (
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/route"
 	"github.com/go-rdma/rdma/internal/settings"
-	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
 )
@@ -160,12 +159,12 @@ func (s *session) next() (wire.Message, error) {
 
 // VerifyPeer checks the address on the server's side only. On the client's, the fabric
 // itself has led to the host that was dialed.
-func (s *session) VerifyPeer(tcp *net.TCPConn, settings *settings.Settings) error {
+func (s *session) VerifyPeer(c link.Claim) error {
 	local, remote := s.driver.qp.Addrs()
-	if claimed := sock.Ends(tcp).Remote.Addr(); s.role == server && !isHost(claimed, local.Addr(), remote.Addr(), settings) {
+	if claimed := c.Remote.Addr(); s.role == server && !isHost(claimed, local.Addr(), remote.Addr(), c.Settings) {
 		return reason.New(reason.Untrusted, fmt.Sprintf("%v called for a connection from %v", remote.Addr(), claimed))
 	}
-	if why := route.Check(tcp, route.Path{Local: local.Addr(), Remote: remote.Addr()}, settings); why != nil {
+	if why := route.Check(c.Socket, c.Remote, route.Path{Local: local.Addr(), Remote: remote.Addr()}, c.Settings); why != nil {
 		return why
 	}
 	return nil

@@ -66,9 +66,15 @@ func DefaultRing(left settings.Size) ringbuf.Size {
 	return size
 }
 
+// errNamespace is there because rdma_cm finds addresses and routes in the namespace of the process.
+var errNamespace = reason.New(reason.Namespace, "RDMA serves only sockets in the process's own network namespace")
+
 // Locate implements [link.Transport]. What rules RDMA out whatever the route is asked
 // first, since it costs less and is the better reason.
 func (t *Transport) Locate(raw syscall.RawConn, target sock.Target, s *settings.Settings) (link.Address, error) {
+	if target.Namespace != sock.Home {
+		return link.Address{}, errNamespace
+	}
 	remote := s.RDMAAddr(target.Addr.Addr())
 	if err := allow(target, remote, s.Destinations); err != nil {
 		return link.Address{}, err
@@ -76,7 +82,7 @@ func (t *Transport) Locate(raw syscall.RawConn, target sock.Target, s *settings.
 	if err := t.Provider.Usable(s.Devices); err != nil {
 		return link.Address{}, err
 	}
-	if err := sock.CheckDialer(raw); err != nil { // a cgroup's program can set options too
+	if err := sock.CheckDevice(raw); err != nil { // a cgroup's program can set options too
 		return link.Address{}, err
 	}
 	target, why := route.CheckDial(raw, target, s)
@@ -123,6 +129,9 @@ func (t *Transport) Dial(ctx context.Context, door link.Address, intro wire.Intr
 
 // Listen implements [link.Transport].
 func (t *Transport) Listen(b sock.Binding, s *settings.Settings) (link.Door, error) {
+	if b.Namespace != sock.Home {
+		return nil, errNamespace
+	}
 	addr := b.Addr.Addr()
 	if !addr.IsUnspecified() && !b.OnFabric {
 		addr = s.RDMAAddr(addr)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"strconv"
 	"sync/atomic"
 	"syscall"
@@ -27,54 +28,69 @@ const (
 	anyIP   = "*"
 )
 
-var errNoDoor = reason.New(reason.PlainPeer, "the server offers no shared memory")
+var errNoDoor = reason.New(reason.PlainPeer, "the peer offers no shared memory")
 
 // doorName returns the abstract socket that stands for a TCP address. Like the
 // address, it belongs to a network namespace and vanishes with its process.
-func doorName(host string, port uint16) *net.UnixAddr {
-	return &net.UnixAddr{Net: "unix", Name: "@rdmanet/" + host + "/" + strconv.Itoa(int(port))}
+func doorName(host string, port uint16) string {
+	return "@rdmanet/" + host + "/" + strconv.Itoa(int(port))
 }
 
 // Dial tries the doors in the order in which the kernel tries listeners. It never waits.
 func (Transport) Dial(_ context.Context, door link.Address, _ wire.Intro, _ *settings.Settings) (*link.Session, error) {
-	addr, wildcard := door.Remote, anyIPv6
-	if addr.Addr().Is4() {
+	addr, port, wildcard := door.Remote.Addr(), door.Remote.Port(), anyIPv6
+	if addr.Is4() {
 		wildcard = anyIPv4
 	}
-	// One socket serves all three names, where net.DialUnix would make one for each
-	// on every dial to a plain server.
+	fd, err := connect(doorName(addr.String(), port), doorName(wildcard, port), doorName(anyIP, port))
+	if err != nil {
+		return nil, err
+	}
+	return adopt(fd, nil)
+}
+
+// connect returns a socket to the first of the names that has a listener. One socket
+// serves them all, where net.DialUnix would make one for each on every dial to a plain server.
+func connect(names ...string) (int, error) {
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
-		return nil, reason.Wrap(reason.SetupFailed, "making a socket", err)
+		return 0, reason.Wrap(reason.SetupFailed, "making a socket", err)
 	}
-	for _, host := range [...]string{addr.Addr().String(), wildcard, anyIP} {
-		if err = unix.Connect(fd, &unix.SockaddrUnix{Name: doorName(host, addr.Port()).Name}); !errors.Is(err, unix.ECONNREFUSED) {
+	for _, name := range names {
+		if err = unix.Connect(fd, &unix.SockaddrUnix{Name: name}); !errors.Is(err, unix.ECONNREFUSED) {
 			break
 		}
 	}
 	switch {
 	case err == nil:
-		return adopt(fd)
+		return fd, nil
 	case errors.Is(err, unix.ECONNREFUSED):
 		err = errNoDoor
 	case errors.Is(err, unix.EAGAIN):
-		err = reason.New(reason.Busy, "the queue at the server's door is full (net.core.somaxconn)")
+		err = reason.New(reason.Busy, "the queue at the door is full (net.core.somaxconn)")
 	}
 	_ = unix.Close(fd)
-	return nil, err
+	return 0, err
 }
 
-// sessions counts the descriptors that sessions hold.
-var sessions atomic.Int64
+// descriptors counts those that sessions and the doors of connections hold.
+var descriptors atomic.Int64
+
+// The share of the allowance that may be in use when one more is taken. Doors leave room
+// for the sessions that come through them.
+const (
+	forSession = 1
+	forDoor    = 2
+)
 
 // takeDescriptor keeps the library's own descriptors within 3% of the limit. Two of
-// those are a door's and the lifeline watcher's.
-func takeDescriptor() error {
+// those are a listener's door and the lifeline watcher.
+func takeDescriptor(divisor int64) error {
 	var limit unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
 	most := max(2, int64(min(limit.Cur, 1<<32))*3/100-2)
-	if sessions.Add(1) > most {
-		sessions.Add(-1)
+	if descriptors.Add(1) > most/divisor {
+		descriptors.Add(-1)
 		return reason.New(reason.Busy, fmt.Sprintf("%d peers on shared memory are all that %d open files allow", most, limit.Cur))
 	}
 	return nil
@@ -87,26 +103,46 @@ func (Transport) Listen(b sock.Binding, _ *settings.Settings) (link.Door, error)
 		host = anyIP
 	}
 	name := doorName(host, b.Addr.Port())
-	l, err := net.ListenUnix("unix", name)
-	if errors.Is(err, syscall.EADDRINUSE) {
-		return nil, reason.Wrap(reason.Untrusted, "opening the door "+name.Name, syscall.EADDRINUSE)
+	return openDoor(b, func(d *door) (err error) {
+		d.listener, err = net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: name})
+		if errors.Is(err, syscall.EADDRINUSE) {
+			return reason.Wrap(reason.Untrusted, "opening the door "+name, syscall.EADDRINUSE)
+		} else if err != nil {
+			return reason.Wrap(reason.SetupFailed, "opening the door", err)
+		}
+		return nil
+	})
+}
+
+func openDoor(b sock.Binding, listen func(*door) error) (link.Door, error) {
+	if b.ForConnection {
+		if err := takeDescriptor(forDoor); err != nil {
+			return nil, err
+		}
 	}
-	if err != nil {
-		return nil, reason.Wrap(reason.SetupFailed, "opening the door", err)
+	d := &door{port: b.Addr.Port(), counted: b.ForConnection}
+	if err := listen(d); err != nil {
+		d.Close()
+		return nil, err
 	}
-	return &door{listener: l, port: b.Addr.Port()}, nil
+	return d, nil
 }
 
 type door struct {
 	listener *net.UnixListener
 	port     uint16
+	counted  bool // among descriptors
+
+	// Of a door in a folder.
+	files    []string
+	identity []byte
 }
 
 func (d *door) Accept() (link.Request, error) {
 	for {
 		c, err := d.listener.AcceptUnix()
 		if err == nil {
-			return request{c}, nil
+			return request{c, d.identity}, nil
 		}
 		if errors.Is(err, net.ErrClosed) {
 			return nil, err
@@ -119,20 +155,33 @@ func (d *door) Accept() (link.Request, error) {
 
 func (d *door) Port() uint16 { return d.port }
 
-func (d *door) Close() { _ = d.listener.Close() }
+func (d *door) Close() {
+	for _, name := range d.files {
+		_ = os.Remove(name)
+	}
+	if d.listener != nil {
+		_ = d.listener.Close()
+	}
+	if d.counted {
+		descriptors.Add(-1)
+	}
+}
 
-type request struct{ socket *net.UnixConn }
+type request struct {
+	socket   *net.UnixConn
+	identity []byte
+}
 
 func (request) Intro() wire.Intro { return wire.Intro{} }
 
 func (request) From(netip.Addr, *settings.Settings) bool { return true }
 
 func (r request) Accept(context.Context) (*link.Session, error) {
-	if err := takeDescriptor(); err != nil {
+	if err := takeDescriptor(forSession); err != nil {
 		r.Reject(reason.Busy)
 		return nil, err
 	}
-	return newSession(r.socket, server), nil
+	return newSession(r.socket, server, r.identity), nil
 }
 
 func (r request) Reject(code reason.Code) {

@@ -4,11 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"os"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -17,7 +15,6 @@ import (
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
-	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/wire"
 )
@@ -39,12 +36,13 @@ type socket interface {
 // session implements [link.Channel]. Doorbells, chunks and files travel on its socket
 // too, and are dealt with as they are read.
 type session struct {
-	socket socket
-	raw    syscall.RawConn
-	role   role
-	peer   unix.Ucred
-	arena  arena
-	close  sync.Once
+	socket   socket
+	raw      syscall.RawConn
+	role     role
+	inFolder bool
+	peer     unix.Ucred
+	arena    arena
+	close    sync.Once
 
 	sending  sync.Mutex
 	out      []byte // what the socket has had no room for
@@ -60,16 +58,17 @@ type session struct {
 	readSome func(fd uintptr) bool
 }
 
-func adopt(fd int) (*link.Session, error) {
-	if err := takeDescriptor(); err != nil {
+func adopt(fd int, identity []byte) (*link.Session, error) {
+	if err := takeDescriptor(forSession); err != nil {
 		_ = unix.Close(fd)
 		return nil, err
 	}
-	return newSession(os.NewFile(uintptr(fd), "door"), client), nil
+	return newSession(os.NewFile(uintptr(fd), "door"), client, identity), nil
 }
 
-func newSession(c socket, r role) *link.Session {
-	s := &session{socket: c, role: r, peer: unix.Ucred{Uid: ^uint32(0)}, files: map[wire.LinkID]*files{}}
+// newSession takes the identity of a door in a folder, or nil.
+func newSession(c socket, r role, identity []byte) *link.Session {
+	s := &session{socket: c, role: r, inFolder: identity != nil, peer: unix.Ucred{Uid: ^uint32(0)}, files: map[wire.LinkID]*files{}}
 	s.arena.session = s
 	s.raw, _ = c.SyscallConn() // fails for a nil socket only
 	_ = s.raw.Control(func(fd uintptr) {
@@ -83,8 +82,8 @@ func newSession(c socket, r role) *link.Session {
 		defer s.reading.Unlock()
 		return s.drain(fd) || len(s.inbox) > 0 || s.err != nil
 	}
-	// The identity is the same for every session, since a relay does not get past VerifyPeer.
-	return &link.Session{Channel: s, Identity: []byte("shm"), OwnerChecked: true}
+	// At an abstract door a relay does not get past VerifyPeer, so all have one identity.
+	return &link.Session{Channel: s, Identity: append([]byte("shm"), identity...), OwnerChecked: !s.inFolder}
 }
 
 // What may wait for a peer to read grows with its links, so that one without streams
@@ -241,12 +240,15 @@ func (s *session) readOnce(fd uintptr) (more bool) {
 		_ = unix.Close(file)
 	}
 	if s.peeked += n; hasFile || s.peeked >= maxPeeked {
-		for n > 0 && s.peeked > 0 {
-			n = discard(fd, s.in[s.have:][:min(s.peeked, len(s.in)-s.have)])
-			s.peeked -= n
-		}
+		s.discardPeeked(fd)
 	}
 	return true
+}
+
+func (s *session) discardPeeked(fd uintptr) {
+	for n := 1; n > 0 && s.peeked > 0; s.peeked -= n {
+		n = discard(fd, s.in[s.have:][:min(s.peeked, len(s.in)-s.have)])
+	}
 }
 
 const noFile = -1
@@ -264,37 +266,6 @@ func (s *session) dispatch(m wire.Message, fd int) {
 	}
 }
 
-// VerifyPeer finds the connection's other end on this host, so no route matters.
-func (s *session) VerifyPeer(tcp *net.TCPConn, _ *settings.Settings) error {
-	owner, err := sock.Owner(sock.Ends(tcp).Reversed())
-	if err != nil {
-		return reason.Wrap(reason.Untrusted, "finding the owner of the peer's TCP socket", err)
-	}
-	if owner != sock.UID(s.peer.Uid) {
-		return reason.New(reason.Untrusted,
-			fmt.Sprintf("user %d is at the door, but user %d has the TCP connection", s.peer.Uid, owner))
-	}
-	if owner == unmappedUser() {
-		return reason.New(reason.Untrusted, "the peer's user has no id in this user namespace")
-	}
-	return nil
-}
-
-// unmappedUser returns the id that stands for every user whom this namespace
-// has no id for, so that two users with it need not be the same. In a namespace
-// that knows all users it returns an id that nobody has.
-var unmappedUser = sync.OnceValue(func() sock.UID {
-	ids, err := os.ReadFile("/proc/self/uid_map")
-	if err != nil || strings.Join(strings.Fields(string(ids)), " ") == "0 0 4294967295" {
-		return ^sock.UID(0)
-	}
-	overflow := sock.UID(65534)
-	if text, err := os.ReadFile("/proc/sys/kernel/overflowuid"); err == nil {
-		_, _ = fmt.Sscan(string(text), &overflow)
-	}
-	return overflow
-})
-
 func (s *session) OfferLink(spec link.Spec) (wire.Token, func(context.Context) (*link.Link, error), error) {
 	place, l, err := s.arena.allocate(spec)
 	return place.token(), func(context.Context) (*link.Link, error) { return l, nil }, err
@@ -306,9 +277,12 @@ func (s *session) JoinLink(_ context.Context, spec link.Spec, token wire.Token, 
 
 func (s *session) Close() {
 	s.close.Do(func() {
+		s.reading.Lock()
+		_ = s.raw.Control(s.discardPeeked) // or the peer would see a reset
+		s.reading.Unlock()
 		_ = s.socket.Close()
 		s.fail(net.ErrClosed)
 		s.arena.close()
-		sessions.Add(-1)
+		descriptors.Add(-1)
 	})
 }

@@ -1,4 +1,4 @@
-// Package shm links two processes on one host. Their session is an abstract Unix
+// Package shm links two processes on one host. Their session is a Unix
 // socket, and their links are slices of an arena: a few large sealed memfds.
 package shm
 
@@ -6,30 +6,34 @@ import (
 	"syscall"
 
 	"github.com/go-rdma/rdma/internal/link"
-	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
-// Transport implements [link.Transport].
-type Transport struct{}
+// Transport implements [link.Transport] within a network namespace. Its doors are
+// abstract sockets.
+type Transport struct{ memory }
+
+// Folder implements [link.Transport] between network namespaces. Its doors are sockets
+// in the folder that the settings name.
+type Folder struct{ memory }
+
+type memory struct{}
 
 // Kind implements [link.Transport].
-func (Transport) Kind() transport.Kind { return transport.SharedMemory }
+func (memory) Kind() transport.Kind { return transport.SharedMemory }
 
 // RingSize holds a burst of several large writes and still fits, with the buffers on
 // both ends, in a core's second-level cache.
-func (Transport) RingSize() ringbuf.Size { return 512 << 10 }
-
-var errNotLocal = reason.New(reason.NoRoute, "the address is not on this host")
+func (memory) RingSize() ringbuf.Size { return 512 << 10 }
 
 // Locate implements [link.Transport]. Shared memory never leaves the host, so no
 // route binds it.
 func (Transport) Locate(_ syscall.RawConn, t sock.Target, _ *settings.Settings) (link.Address, error) {
 	if !t.Local {
-		return link.Address{}, errNotLocal
+		return link.Address{}, link.ErrUnused
 	}
-	return link.Address{Remote: t.Addr}, nil
+	return link.Address{Remote: t.Addr, Namespace: t.Namespace}, nil
 }

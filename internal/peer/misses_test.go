@@ -1,4 +1,4 @@
-package fallback
+package peer
 
 import (
 	"net/netip"
@@ -13,16 +13,18 @@ import (
 
 var errSilent = reason.New(reason.NoAnswer, "silent")
 
+var backoff = Backoff{First: time.Second, Longest: 30 * time.Second}
+
 func TestMissIsRetriedByOneCallerAtGrowingIntervals(t *testing.T) {
-	var m misses
-	host := destination{addr: netip.MustParseAddrPort("10.0.0.1:0")}
-	m.add(host, errSilent)
+	var m Misses
+	host := netip.MustParseAddrPort("10.0.0.1:0")
+	m.Add(host, errSilent, backoff)
 
 	var retries []int
 	for second := range 100 {
 		for range 3 {
-			m.add(host, errSilent) // which must not start the pauses anew
-			why, due := m.recall(host)
+			m.Add(host, errSilent, backoff) // which must not start the pauses anew
+			why, due := m.Recall(host)
 			require.Same(t, errSilent, why)
 			if due {
 				retries = append(retries, second)
@@ -32,14 +34,14 @@ func TestMissIsRetriedByOneCallerAtGrowingIntervals(t *testing.T) {
 	}
 	assert.Equal(t, []int{1, 3, 7, 15, 31, 61, 91}, retries)
 
-	m.forget(host)
+	m.Forget(host)
 	assert.Empty(t, m.known)
 }
 
 func TestMissesAreBounded(t *testing.T) {
-	var m misses
+	var m Misses
 	for port := range uint16(2 * maxMisses) {
-		m.add(destination{addr: netip.AddrPortFrom(netip.IPv6Loopback(), port)}, errSilent)
+		m.Add(netip.AddrPortFrom(netip.IPv6Loopback(), port), errSilent, backoff)
 	}
 	assert.Len(t, m.known, maxMisses)
 }

@@ -1,0 +1,89 @@
+package listener
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/go-rdma/rdma/internal/peer"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sock"
+)
+
+// Wrapper has doors beside a program's own listener around a TCP one.
+//
+// Every connection comes through that listener's Accept, so it has all its effect. Only one
+// that comes out as a *net.TCPConn with no byte read or written can be taken over: the two
+// ends count a stream's bytes from its first. Any other is passed on as it is.
+type Wrapper struct {
+	inner    net.Listener
+	settings *settings.Settings
+	doors    *peer.Doors
+	waiting  atomic.Int32 // calls of Accept
+}
+
+// Wrap takes over a listener with a TCP address.
+func Wrap(inner net.Listener, e *peer.Engine, s *settings.Settings) *Wrapper {
+	w := &Wrapper{inner: inner, settings: s}
+	var socket syscall.RawConn
+	if c, ok := inner.(syscall.Conn); ok {
+		if raw, err := c.SyscallConn(); err == nil {
+			socket = raw
+		}
+	}
+	w.doors = e.Listen(socket, wrapped{w, inner.Addr()}, s)
+	w.doors.Start()
+	return w
+}
+
+// Addr implements net.Listener.
+func (w *Wrapper) Addr() net.Addr { return w.inner.Addr() }
+
+// Accept implements net.Listener. It calls no method of a connection that it passes on,
+// since even the addresses of some wait for the client.
+func (w *Wrapper) Accept() (net.Conn, error) {
+	w.waiting.Add(1)
+	c, err := w.inner.Accept()
+	w.waiting.Add(-1)
+	switch tcp, ok := c.(*net.TCPConn); {
+	case errors.Is(err, net.ErrClosed):
+		w.doors.Close()
+	case err != nil:
+	case !ok:
+		w.doors.Hide(reason.New(reason.Wrapped, fmt.Sprintf("the listener's connections are of the type %T", c)))
+	case sock.IsUntouched(tcp):
+		return adopt(tcp, w.doors, w.settings), nil
+	case !sock.HealthOf(tcp).Closed:
+		w.doors.Hide(reason.New(reason.Wrapped, fmt.Sprintf("a %T reads or writes its connections before it returns them", w.inner)))
+	}
+	return c, err
+}
+
+// SetDeadline is that of the wrapped listener, if it has one.
+func (w *Wrapper) SetDeadline(t time.Time) error {
+	if l, ok := w.inner.(interface{ SetDeadline(time.Time) error }); ok {
+		return l.SetDeadline(t)
+	}
+	return &net.OpError{Op: "set", Net: w.Addr().Network(), Addr: w.Addr(), Err: os.ErrNoDeadline}
+}
+
+// Close implements net.Listener.
+func (w *Wrapper) Close() error {
+	w.doors.Close()
+	return w.inner.Close()
+}
+
+// wrapped implements [peer.Listener]. Nothing is taken early, which would get round a limit.
+type wrapped struct {
+	wrapper *Wrapper
+	addr    net.Addr
+}
+
+func (w wrapped) Addr() net.Addr      { return w.addr }
+func (w wrapped) Prompt() bool        { return w.wrapper.waiting.Load() > 0 }
+func (wrapped) TakeEarly(func() bool) {}
