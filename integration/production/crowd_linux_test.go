@@ -165,7 +165,7 @@ func TestIdleConnectionsAreCheap(t *testing.T) {
 	require.Equal(t, "ok", ask(t, client, "wait"))
 	time.Sleep(2500 * time.Millisecond)
 
-	const idle = 2 * time.Second
+	const idle = 4 * time.Second // holds one look for busy streams, whenever it begins
 	settled := []usage{usageOf(t, client), usageOf(t, server)}
 	time.Sleep(idle)
 	for i, p := range sides {
