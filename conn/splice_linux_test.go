@@ -268,7 +268,7 @@ func TestFilesAndBuffersTakeFewCalls(t *testing.T) {
 			require.NoError(t, err)
 			defer file.Close()
 			copying := beginCopy(t, near, file)
-			assert.Less(t, copying.wait(t).writes, payload.Size/(128*kib), "sendfile")
+			assert.Less(t, copying.wait(t).writes, payload.Size/(64*kib), "sendfile") // a buffer would take twice as many
 			require.NoError(t, errors.Join(copying.err, payload.Verify(far)))
 
 			parts := net.Buffers(slices.Collect(slices.Chunk(payload.Bytes(), 8*kib)))

@@ -39,7 +39,7 @@ func sampleMessages() (messages []Message) {
 				Kind: kind, Flags: Flags(r.Uint32()), Call: CallID(r.Uint32()), Ring: ringbuf.MinSize << r.IntN(21),
 				Code: code, Token: randomToken(r), Process: ProcessID(r.Uint32()),
 			}
-			if kind == Call {
+			if kind.hasEnds() {
 				m.Ends = randomEnds(r)
 			} else {
 				m.Proof, m.Position, m.Link, m.Serial, m.Count = randomToken(r), r.Uint64(), LinkID(r.Uint32()), r.Uint32(), r.Uint32()
