@@ -70,7 +70,7 @@ soak-path:
 	go test -count 1 ./ringbuf -schedules 5000
 
 soak-differential:
-	go test -C integration -count 1 -v -timeout 0 -run 'Reference|SharedMemory|Simulator|PlainPeer' ./differential -programs 5000
+	go test -C integration -count 1 -v -timeout 0 -run 'Reference|SharedMemory|Simulator|Background|PlainPeer' ./differential -programs 5000
 	RDMANET_TEST_PROGRAMS=2000 go run ./internal/testkit/lab/rxe -v -timeout 12h ./integration/differential
 
 soak-takeback:
@@ -89,6 +89,7 @@ soak-crowd:
 
 soak-setup:
 	go test -C integration -count 1 ./setup -hostile 300
+	go test -C integration -count 1 -v -run '^TestUpgradeIsPrompt$$' ./production -upgrades 100
 
 soak-chaos:
 	go test -count 1 -v -timeout 0 -run '^TestChaos$$' ./rdmanet/pgas -ranks 256

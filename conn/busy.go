@@ -5,6 +5,7 @@ import (
 
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/peer"
+	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
 )
 
@@ -12,10 +13,10 @@ import (
 // A TLS handshake and one request take about half as many calls.
 const (
 	busyCalls  = 24
-	bulkBytes  = 256 << 10
+	bulkBytes  = 128 << 10
 	busyWindow = time.Second
-	// firstBytes of a direction go in sends of bulkBytes, so that a marker can go between two.
-	firstBytes = 4 << 20
+	// firstBytes of a direction go in sends of firstSend, so that a marker can go between two.
+	firstBytes, firstSend = 4 << 20, 256 << 10
 )
 
 // meter finds out whether a direction is busy.
@@ -23,6 +24,7 @@ type meter struct {
 	since        time.Time
 	calls, bytes int
 	held         time.Duration // how long the direction has waited for its first link
+	paced        bool
 }
 
 // count takes the bytes that a call has moved by the lifeline. The caller has the turn.
@@ -50,7 +52,7 @@ func (s *stream) count(h *half, n int) {
 // to wait behind them.
 func (s *stream) hold(h *half, needs peer.Needs) {
 	m := &h.meter
-	if s.member.Needs()&needs == 0 || m.held >= briefly || h.counts[transport.TCP].Load() < bulkBytes {
+	if s.member.Needs()&needs == 0 || m.held >= briefly || h.counts[transport.TCP].Load() < bulkBytes || h.isHurried() {
 		return
 	}
 	began, timeout := time.Now(), time.NewTimer(briefly-m.held)
@@ -61,6 +63,26 @@ func (s *stream) hold(h *half, needs peer.Needs) {
 		}
 	}
 	m.held += time.Since(began)
+}
+
+// pace keeps a bulk writer from running far ahead of a reader on this host, for a moment in
+// which that may call. All that the socket has taken by then goes by TCP. The kernel still
+// has enough to send, so a plain reader waits no longer.
+func (s *stream) pace() {
+	w := &s.wr
+	if w.meter.paced || s.member.Needs()&peer.Caller == 0 || w.counts[transport.TCP].Load() < 2*firstSend {
+		return
+	}
+	if w.meter.paced = true; !w.isHurried() && sock.LimitUnsent(s.lifeline, 0, 2*firstSend) {
+		time.AfterFunc(briefly, func() { sock.LimitUnsent(s.lifeline, 2*firstSend, 0) })
+	}
+}
+
+// isHurried reports whether a brief wait would take much of the time until the deadline.
+func (h *half) isHurried() bool {
+	h.deadlineMu.Lock()
+	defer h.deadlineMu.Unlock()
+	return !h.deadline.IsZero() && time.Until(h.deadline) < 4*briefly
 }
 
 func (s *stream) awaitsLink(needs peer.Needs) bool {

@@ -310,8 +310,8 @@ const briefly = 25 * time.Millisecond
 func (s *stream) beginSend(n int) (prefix []byte, payload int, err error) {
 	w := &s.wr
 	s.hold(&w.half, peer.Answer|peer.Link)
-	if s.member.Needs()&(peer.Activity|peer.Proposal|peer.Link) != 0 && w.counts[transport.TCP].Load() < firstBytes {
-		n = min(n, bulkBytes)
+	if s.pace(); s.member.Needs()&(peer.Activity|peer.Proposal|peer.Link) != 0 && w.counts[transport.TCP].Load() < firstBytes {
+		n = min(n, firstSend)
 	}
 	if s.member.Needs()&peer.Proposal != 0 && w.load().writeError() == nil && sock.HasRoom(s.lifeline) {
 		s.member.Propose()

@@ -80,7 +80,7 @@ type probeResult struct {
 
 // probe returns what it learnt even with an error.
 func probe(ctx context.Context, address string, required requirement) (probeResult, error) {
-	var dialer rdmanet.Dialer
+	dialer := rdmanet.Dialer{Config: rdmanet.Config{Upgrade: rdmanet.UpgradeDial}}
 	if len(required) > 0 {
 		// With TCP, a server that is up but slow is told from one that is down.
 		dialer.Config.Transports = append(slices.Clone(required), rdmanet.TCP)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/gob"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -25,6 +26,7 @@ const (
 	opDial   op = "Dial"
 	opAccept op = "Accept"
 	opStacks op = "Stacks"
+	opChat   op = "Chat" // the argument is how many bytes to exchange, one at a time
 )
 
 // stack says what an end runs on.
@@ -32,7 +34,8 @@ type stack struct {
 	// Transport is what rdmanet may use beside TCP, and what Drain drains.
 	Transport rdmanet.Transport
 	// Plain means package net.
-	Plain bool
+	Plain      bool
+	Background bool
 }
 
 type request struct {
@@ -88,6 +91,10 @@ func (a *agent) serve(q request) {
 			c, s := a.caller, a.stack
 			a.mu.Unlock()
 			switch {
+			case q.Step.Op == opChat:
+				if err := chat(c.bare, q.Step.Arg); err != nil {
+					r.Result.Kind = kind(err.Error())
+				}
 			case q.Step.Op != opDrain && q.Step.Op != opResume:
 				r.Result = c.call(q.Step, q.Offset)
 			case s.Plain:
@@ -99,6 +106,19 @@ func (a *agent) serve(q request) {
 		}
 		a.reply(r)
 	}()
+}
+
+func chat(c net.Conn, rounds int) error {
+	for i := range byte(rounds) {
+		var got [1]byte
+		if _, err := c.Write([]byte{i}); err != nil {
+			return err
+		}
+		if _, err := io.ReadFull(c, got[:]); err != nil || got[0] != i {
+			return fmt.Errorf("byte %d of the chat is %d: %w", i, got[0], err)
+		}
+	}
+	return nil
 }
 
 func (a *agent) setUp(q request, r *reply) error {
@@ -158,7 +178,9 @@ func (a *agent) networkOf(q request) testnet.Network {
 		return testnet.Plain()
 	}
 	config := testnet.Config(q.Stack.Transport)
-	config.RingSize = q.Ring
+	if config.RingSize = q.Ring; q.Stack.Background {
+		config.Upgrade = rdmanet.UpgradeBackground
+	}
 	return testnet.Network{
 		Dial: (&rdmanet.Dialer{Config: config}).DialContext,
 		Listen: func(network, address string) (net.Listener, error) {

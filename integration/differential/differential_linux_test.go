@@ -48,6 +48,15 @@ func TestSimulator(t *testing.T) {
 	onLoopback(t, n, 80)
 }
 
+func TestBackground(t *testing.T) {
+	t.Run("shm", func(t *testing.T) { onLoopback(t, inBackground(rdmanet.SharedMemory), 80) })
+	t.Run("sim", func(t *testing.T) {
+		n := inBackground(rdmanet.RDMA)
+		n.oneProcess, n.simulated = true, true
+		onLoopback(t, n, 60)
+	})
+}
+
 // TestPlainPeer has package net at one end. A program says which end dials.
 func TestPlainPeer(t *testing.T) {
 	for _, ours := range sides {
@@ -64,6 +73,11 @@ func TestRDMAPrograms(t *testing.T) {
 	check(t, accelerated(rdmanet.RDMA), here, there, 60)
 }
 
+func TestRDMAProgramsInBackground(t *testing.T) {
+	here, there := lab.RDMAHosts(t)
+	check(t, inBackground(rdmanet.RDMA), here, there, 30)
+}
+
 func onLoopback(t *testing.T, n network, quickShare uint64) {
 	check(t, n, lab.Loopback(), lab.Loopback(), quickShare)
 }
@@ -75,6 +89,7 @@ func check(t *testing.T, n network, here, there lab.Host, quickShare uint64) {
 	count := cmp.Or(*programs, quickShare)
 	uses := map[string]int{}
 	var calls, exact, failed int
+	before := rdmanet.Stats().Transports[n.transport]
 	for seed := *firstSeed; seed < *firstSeed+count; seed++ {
 		p := generate(seed)
 		if *oneProgram != "" {
@@ -104,6 +119,11 @@ func check(t *testing.T, n network, here, there lab.Host, quickShare uint64) {
 		}
 	}
 	t.Logf("%d programs from seed %d agree: %d calls, of which %d had only one possible result", count-uint64(failed), *firstSeed, calls, exact)
+	if n.beginsOn() != n.transport && count >= quickShare {
+		upgrades := rdmanet.Stats().Transports[n.transport].Upgrades - before.Upgrades
+		t.Logf("%d ends in this process came to %v", upgrades, n.transport)
+		require.NotZero(t, upgrades)
+	}
 	if n.transport != rdmanet.TCP {
 		for _, d := range differences {
 			t.Logf("%6d calls needed %q. %s", uses[d.name], d.name, d.reason)

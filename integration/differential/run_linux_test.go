@@ -55,11 +55,14 @@ type run struct {
 // execute runs a program on a network, to its end or to its first failure.
 func (t *tester) execute(n network, p program, patience time.Duration) *run {
 	r := &run{tester: t, network: n, program: p, patience: patience, replies: make(chan reply, 64), used: map[int]string{}}
-	r.loopback, r.strict = t.here.Addr() == t.there.Addr(), n.transport != rdmanet.TCP
+	r.loopback, r.strict = t.here.Addr() == t.there.Addr(), n.beginsOn() != rdmanet.TCP
 	equipment := &scope{TB: t.t}
 	var simulator *testnet.Network
 	if n.simulated {
 		sim := testnet.Sim(equipment, p.seed)
+		if n.stacks[sideA].Background {
+			sim = testnet.SimInBackground(equipment, p.seed)
+		}
 		simulator = &sim
 	}
 	for _, s := range sides {
@@ -164,10 +167,14 @@ func (r *run) connect() {
 		return
 	}
 	for _, a := range r.ask(setUp(acceptor, opAccept, ""), setUp(dialer, opDial, address)) {
-		if a.Transport != r.network.transport {
-			r.fail("wrong transport", "the connection is on %v, want %v: %s", a.Transport, r.network.transport, a.Text)
+		if a.Transport != r.network.beginsOn() {
+			r.fail("wrong transport", "the connection is on %v, want %v: %s", a.Transport, r.network.beginsOn(), a.Text)
 		}
 		r.ring = a.Ring
+	}
+	if r.ours.stacks[sideA].Background && r.failure == nil {
+		rounds := 20 + int(r.program.seed%8)
+		r.ask(request{Step: step{sideA, opChat, rounds}}, request{Step: step{sideB, opChat, rounds}})
 	}
 }
 

@@ -17,7 +17,7 @@ import (
 // network says what the two ends run on.
 type network struct {
 	stacks     [2]stack
-	transport  rdmanet.Transport // what both ends must begin on
+	transport  rdmanet.Transport // what both ends must begin on, or else may come to
 	oneProcess bool
 	simulated  bool
 	wrap       func(rdmanet.Conn) rdmanet.Conn // plants a fault; it needs oneProcess
@@ -31,6 +31,19 @@ func kernelTCP(oneProcess bool) network {
 
 func accelerated(t rdmanet.Transport) network {
 	return network{stacks: [2]stack{{Transport: t}, {Transport: t}}, transport: t}
+}
+
+// inBackground begins on TCP. Each program first makes the connection almost busy, or just
+// so, which has the upgrade meet any of its steps.
+func inBackground(t rdmanet.Transport) network {
+	return network{stacks: [2]stack{{Transport: t, Background: true}, {Transport: t, Background: true}}, transport: t}
+}
+
+func (n network) beginsOn() rdmanet.Transport {
+	if n.stacks[sideA].Background {
+		return rdmanet.TCP
+	}
+	return n.transport
 }
 
 // tester compares one network with kernel TCP. It runs one program at a time, because

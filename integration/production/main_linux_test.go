@@ -24,6 +24,7 @@ import (
 func TestMain(m *testing.M) {
 	lab.Main(m, map[string]lab.Role{
 		"echo": echoRole, "sum": sumRole, "crowd": crowdRole, "streams": streamsRole, "streamServer": streamServerRole,
+		"workload": workloadRole, "exchanges": exchangesRole,
 	})
 }
 

@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -32,39 +31,29 @@ func switchOn(level, name int) control {
 
 var bindToLoopback = setting(func(fd int) error { return unix.BindToDevice(fd, "lo") })
 
-// requireClientFirst is for options that hide a connection until it has data.
-func (r *rig) requireClientFirst() (client, server rdmanet.Info) {
-	dialed, hello := r.dial(r.listener.Addr().String()), testnet.Payload{Seed: 3, Size: 10}
-	require.NoError(r.t, hello.Send(dialed))
-	accepted := r.accept()
-	require.NoError(r.t, hello.Verify(accepted))
-	requireExchange(r.t, dialed, accepted)
-	return rdmanet.Inspect(dialed), rdmanet.Inspect(accepted)
+func TestListenerThatIsBoundToADeviceHasNoDoor(t *testing.T) {
+	r := shmRig(t)
+	r.listenWith(&net.ListenConfig{Control: bindToLoopback})
+	client, server := r.requireStaysOnTCP(r.dial(r.address()), r.accept())
+	assert.Equal(t, rdmanet.ReasonPlainPeer, client.Code)
+	assert.Equal(t, rdmanet.ReasonSocketOption, server.Code)
+	assert.ErrorContains(t, server.Reason, "SO_BINDTODEVICE")
 }
 
-func TestListenerOptionsThatRuleOutADoor(t *testing.T) {
-	for name, option := range map[string]control{
-		"SO_REUSEPORT":     switchOn(unix.SOL_SOCKET, unix.SO_REUSEPORT),
-		"TCP_DEFER_ACCEPT": switchOn(unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT),
-		"SO_BINDTODEVICE":  bindToLoopback,
-	} {
-		t.Run(name, func(t *testing.T) {
-			r := shmRig(t)
-			r.listenWith(&net.ListenConfig{Control: option})
-			client, server := r.requireClientFirst()
-			assert.Equal(t, rdmanet.ReasonPlainPeer, client.Code)
-			assert.Equal(t, rdmanet.ReasonSocketOption, server.Code)
-			assert.ErrorContains(t, server.Reason, name)
-		})
-	}
+func TestDialerThatIsBoundToADeviceCallsNoDoor(t *testing.T) {
+	r := shmRig(t)
+	r.base.Control = bindToLoopback
+	r.listen()
+	client, _ := r.requireStaysOnTCP(r.dial(r.address()), r.accept())
+	assert.Equal(t, rdmanet.ReasonSocketOption, client.Code)
+	assert.ErrorContains(t, client.Reason, "SO_BINDTODEVICE")
+	assert.Zero(t, r.client.dials.Load())
 }
 
-func TestDialerOptionsThatRuleOutADoor(t *testing.T) {
+func TestBindInControlIsHonoured(t *testing.T) {
 	for name, option := range map[string]control{
-		"TCP_FASTOPEN_CONNECT": switchOn(unix.IPPROTO_TCP, unix.TCP_FASTOPEN_CONNECT),
-		"SO_BINDTODEVICE":      bindToLoopback,
-		"bound by a Control":   setting(func(fd int) error { return unix.Bind(fd, &unix.SockaddrInet4{Addr: loopback.As4()}) }),
-		"by a Control": setting(func(fd int) error { // an address, and no port yet
+		"with a port": setting(func(fd int) error { return unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 2}}) }),
+		"without one": setting(func(fd int) error {
 			return cmp.Or(unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1),
 				unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 2}}))
 		}),
@@ -73,9 +62,7 @@ func TestDialerOptionsThatRuleOutADoor(t *testing.T) {
 			r := shmRig(t)
 			r.base.Control = option
 			r.listen()
-			client, _ := r.requireClientFirst()
-			assert.Equal(t, rdmanet.ReasonSocketOption, client.Code)
-			assert.ErrorContains(t, client.Reason, name)
+			r.requireAccelerated()
 		})
 	}
 }

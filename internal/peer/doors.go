@@ -221,8 +221,7 @@ var errPlainClient = reason.New(reason.PlainPeer, "the client announced no faste
 // way by which the connection came, and otherwise the client. A shared port is no reason
 // once the acceptor has called.
 func (d *Doors) whyPlain(tcp *net.TCPConn, called bool) *reason.Error {
-	ends := sock.Ends(tcp)
-	local := ends.Remote.Addr().IsLoopback() || ends.Remote.Addr() == ends.Local.Addr()
+	local := isLocal(sock.Ends(tcp))
 	for _, door := range d.doors {
 		kind := door.transport.Kind()
 		if !local && kind == transport.SharedMemory {

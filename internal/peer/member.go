@@ -48,6 +48,9 @@ const (
 	Withdrawal
 	// Activity: the stream should call Busy while it is.
 	Activity
+	// Caller: the dialer may be on this host and about to call, so a bulk writer should
+	// not run far ahead of it.
+	Caller
 	// Answer: a call on this host is about to be answered, which a bulk stream should wait for.
 	Answer
 	// Link: a link on this host follows the marker, which a bulk writer should wait for.
@@ -158,6 +161,10 @@ func (e *Engine) newMember(s Stream, tcp *net.TCPConn, settings *settings.Settin
 	return m
 }
 
+func isLocal(e wire.Ends) bool {
+	return e.Remote.Addr().IsLoopback() || e.Remote.Addr() == e.Local.Addr()
+}
+
 func (m *Member) place() place { return place{m.namespace, m.ends} }
 
 // ownPlace leaves out the address that a dialer has dialed, which its acceptor may not know.
@@ -185,6 +192,9 @@ func (m *Member) changed() {
 		n |= Link
 	}
 	if !m.dialed {
+		if !m.closed && !m.verified && m.refused < maxTries && (isLocal(m.ends) || m.settings.DoorDir != "") {
+			n |= Caller
+		}
 		if m.bound && !m.decided {
 			n |= Pause
 		}

@@ -74,6 +74,16 @@ func HasRoom(c *net.TCPConn) (room bool) {
 	return room
 }
 
+// LimitUnsent changes TCP_NOTSENT_LOWAT, if it has the old value, and reports whether it has.
+// Zero is the system's default.
+func LimitUnsent(c *net.TCPConn, old, bytes int) (done bool) {
+	_ = control(c, func(fd int) {
+		now, err := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT)
+		done = err == nil && now == old && unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes) == nil
+	})
+	return done
+}
+
 // ProgressOf returns a connection's byte counts.
 func ProgressOf(c *net.TCPConn) (p Progress) {
 	_ = control(c, func(fd int) {

@@ -51,6 +51,9 @@ func (Namespace) Within(_ syscall.RawConn, f func()) error {
 	return nil
 }
 
+// LimitUnsent does nothing.
+func LimitUnsent(*net.TCPConn, int, int) bool { return false }
+
 // ProgressOf knows of none.
 func ProgressOf(*net.TCPConn) Progress { return Progress{} }
 

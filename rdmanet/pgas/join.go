@@ -216,6 +216,7 @@ func dialPlain(ctx context.Context, address string) (net.Conn, error) {
 // dial returns a connection that has been admitted.
 func (g *Group) dial(ctx context.Context, to netip.AddrPort, hello greeting) (net.Conn, groupID, error) {
 	d := rdmanet.Dialer{Config: g.settings.Connection}
+	d.Config.Upgrade = rdmanet.UpgradeDial // an endpoint needs its link from the start
 	c, err := d.DialContext(ctx, "tcp", to.String())
 	if err != nil {
 		return nil, 0, err

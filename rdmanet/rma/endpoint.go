@@ -20,7 +20,8 @@ import (
 
 // Config holds the options of an endpoint. A nil *Config means the defaults.
 type Config struct {
-	// Connection configures the connection that Dial or Listen makes.
+	// Connection configures the connection that Dial or Listen makes. Dial ignores
+	// its Upgrade, since an endpoint needs its link from the start.
 	Connection rdmanet.Config
 	// Handlers take the peer's active messages.
 	Handlers map[HandlerID]Handler
@@ -80,6 +81,7 @@ func Dial(ctx context.Context, address string, config *Config) (*Endpoint, error
 	if config != nil {
 		d.Config = config.Connection
 	}
+	d.Config.Upgrade = rdmanet.UpgradeDial
 	c, err := d.DialContext(ctx, "tcp", address)
 	if err != nil {
 		return nil, err

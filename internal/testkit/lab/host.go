@@ -99,6 +99,8 @@ type Options struct {
 	Memlock uint64
 	// Namespace is the network namespace to run in, from [Host.AddNamespace].
 	Namespace string
+	// Under is a command that is given the process's to run, such as strace.
+	Under []string
 	// Timeout bounds each call of Line and Wait. The default is a minute, and
 	// four under emulation.
 	Timeout time.Duration
@@ -137,7 +139,7 @@ func (h Host) start(t testing.TB, name string, o Options, argv []string) *Proces
 	if o.User != 0 && os.Geteuid() != 0 {
 		t.Skip("running as another user needs root")
 	}
-	if o.Namespace != "" {
+	if argv = slices.Concat(o.Under, argv); o.Namespace != "" {
 		argv = append([]string{"ip", "netns", "exec", o.Namespace}, argv...)
 	}
 	dir, err := os.Getwd()

@@ -24,11 +24,24 @@ import (
 // test fails if they are misused, or still in use when it ends.
 func Sim(t testing.TB, seed uint64) Network {
 	t.Helper()
+	return simWith(t, seed, SimSettings())
+}
+
+// SimInBackground is Sim for connections that begin on TCP.
+func SimInBackground(t testing.TB, seed uint64) Network {
+	t.Helper()
+	s := SimSettings()
+	s.Upgrade = settings.InBackground
+	return simWith(t, seed, s)
+}
+
+func simWith(t testing.TB, seed uint64, s *settings.Settings) Network {
+	t.Helper()
 	if runtime.GOOS != "linux" {
 		t.Skip("doors need Linux")
 	}
 	network := sim.Start(t, sim.Seeded(seed))
-	return Between(SimTransport(network.NewDevice()), SimTransport(network.NewDevice()), SimSettings())
+	return Between(SimTransport(network.NewDevice()), SimTransport(network.NewDevice()), s)
 }
 
 // SimTransport returns the RDMA transport on a simulated device, with ample pinned memory.

@@ -38,6 +38,7 @@ func (f *facts) try(ctx context.Context, on rdmanet.Transport, device string) tr
 	// The settings that concern other hosts must not divert or forbid this dial.
 	config := rdmanet.Config{
 		Transports:   []rdmanet.Transport{on, rdmanet.TCP},
+		Upgrade:      rdmanet.UpgradeDial,
 		Destinations: []netip.Prefix{netip.PrefixFrom(loopback, loopback.BitLen())},
 		MapAddress:   func(addr netip.Addr) netip.Addr { return addr },
 		SetupTimeout: trialTimeout / 4,

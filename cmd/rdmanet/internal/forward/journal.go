@@ -49,7 +49,7 @@ func (j *journal) listening(listen, target Side) {
 func (j *journal) connected(c net.Conn) {
 	info, level := rdmanet.Inspect(c), slog.LevelInfo
 	attrs := []slog.Attr{slog.String("peer", c.RemoteAddr().String()), slog.String("transport", info.Transport.String())}
-	if info.Reason != nil {
+	if info.Reason != nil && info.Code != rdmanet.ReasonNotBusy {
 		level = slog.LevelWarn
 		attrs = append(attrs, slog.String("code", string(info.Code)), slog.String("reason", info.Reason.Error()))
 	}
