@@ -79,7 +79,8 @@ func HasRoom(c *net.TCPConn) (room bool) {
 func LimitUnsent(c *net.TCPConn, old, bytes int) (done bool) {
 	_ = control(c, func(fd int) {
 		now, err := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT)
-		done = err == nil && now == old && unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes) == nil
+		// Multipath TCP gives the default itself, which reads as -1.
+		done = err == nil && max(now, 0) == old && unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes) == nil
 	})
 	return done
 }
