@@ -188,7 +188,7 @@ func (m *Member) changed() {
 	if m.holding {
 		n |= Answer
 	}
-	if m.bound && m.answered && m.busy && m.on == transport.TCP && m.peer.transport.Kind() == transport.SharedMemory {
+	if m.bound && m.answered && m.busy && (m.lease == nil || !m.lease.Has(Ready)) && m.peer.transport.Kind() == transport.SharedMemory {
 		n |= Link
 	}
 	if !m.dialed {
