@@ -466,13 +466,13 @@ func (m *Member) answerCall(call wire.Message) {
 	ring, exact := m.wish(p)
 	m.answered, m.ring, m.exact = true, min(ring, call.Ring), exact || call.Flags&wire.ExactRing != 0
 	answer := wire.Message{Kind: wire.Answer, Ring: m.ring, Count: uint32(p.lasting.port())}
-	defer m.changed()
 	if m.verified {
 		answer.Token = m.proof(wire.ServerAgain, nil)
 		if m.send(answer); !m.proposals.over {
 			m.propose()
 		}
 		p.findLink(m)
+		m.changed()
 		return
 	}
 	answer.Token, answer.Proof = wire.NewToken(), wire.NewToken()
@@ -488,6 +488,7 @@ func (m *Member) answerCall(call wire.Message) {
 		answer.Flags, answer.Position = wire.Busy, progress.AtLeast
 		answer.Serial = uint32(min(progress.AtMost-progress.AtLeast, math.MaxUint32))
 	}
-	m.send(answer)
 	m.onAnswered()
+	m.changed() // first, since the client that the answer wakes may take this thread's core
+	m.send(answer)
 }
