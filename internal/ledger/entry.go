@@ -3,6 +3,7 @@ package ledger
 import (
 	"net"
 	"runtime"
+	"slices"
 	"time"
 	"weak"
 
@@ -45,8 +46,8 @@ type Entry struct {
 	ledger *Ledger
 	ends   wire.Ends
 	// local is the connection's own address value. Wrappers pass it on, so it
-	// tells this connection from a later one between the same ports, and the
-	// entry is dropped when it is collected.
+	// tells this connection from one between the same ports, later or in another
+	// network namespace, and the entry is dropped when it is collected.
 	local  weak.Pointer[net.TCPAddr]
 	stream Stream // nil once closed, and for a bare connection
 	status Status
@@ -75,7 +76,7 @@ func (l *Ledger) Open(s Stream, lifeline *net.TCPConn) *Entry {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	put(&l.byEnds, e.ends, e)
+	put(&l.byEnds, e.ends, append(l.byEnds[e.ends], e))
 	if s != nil {
 		put(&l.open, e, struct{}{})
 	}
@@ -83,10 +84,12 @@ func (l *Ledger) Open(s Stream, lifeline *net.TCPConn) *Entry {
 }
 
 func (e *Entry) forget() {
-	e.ledger.mu.Lock()
-	defer e.ledger.mu.Unlock()
-	if e.ledger.byEnds[e.ends] == e {
-		delete(e.ledger.byEnds, e.ends)
+	l := e.ledger
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.byEnds[e.ends] = slices.DeleteFunc(l.byEnds[e.ends], func(other *Entry) bool { return other == e })
+	if len(l.byEnds[e.ends]) == 0 {
+		delete(l.byEnds, e.ends)
 	}
 }
 
@@ -176,13 +179,33 @@ func (e *Entry) Announce() {
 func (l *Ledger) Lookup(local, remote net.Addr, exact bool) (Status, bool) {
 	ends := wire.Ends{Local: sock.AddrPort(local), Remote: sock.AddrPort(remote)}
 	l.mu.Lock()
-	e := l.byEnds[ends]
-	found := e != nil && (!exact && !e.closed || local == net.Addr(e.local.Value()))
+	e := pick(l.byEnds[ends], local, exact)
 	l.mu.Unlock()
-	if !found {
+	if e == nil {
 		return Status{}, false
 	}
 	return e.Status(), true
+}
+
+// pick returns the entry with that very address value, or else the latest that is open.
+// A bare connection counts as open until there is a later one.
+func pick(all []*Entry, local net.Addr, exact bool) (found *Entry) {
+	for i, e := range slices.Backward(all) {
+		if local == net.Addr(e.local.Value()) {
+			return e
+		}
+		if found == nil && !exact && !e.closed && (e.stream != nil || i == len(all)-1) {
+			found = e
+		}
+	}
+	return found
+}
+
+// Why returns the reason that was last reported. It does not wait.
+func (e *Entry) Why() *reason.Error {
+	e.ledger.mu.Lock()
+	defer e.ledger.mu.Unlock()
+	return e.status.Why
 }
 
 // Status waits while the connection's path is in doubt, unless an observer may be

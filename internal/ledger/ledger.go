@@ -21,7 +21,7 @@ type Ledger struct {
 	observers atomic.Pointer[[]*observer] // replaced whole, under mu
 
 	mu     sync.Mutex
-	byEnds map[wire.Ends]*Entry
+	byEnds map[wire.Ends][]*Entry // the oldest first
 	open   map[*Entry]struct{}
 	doors  map[Door]*reason.Error
 	totals Totals // with the traffic of closed connections only
