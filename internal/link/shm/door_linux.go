@@ -115,12 +115,10 @@ func (Transport) Listen(b sock.Binding, _ *settings.Settings) (link.Door, error)
 }
 
 func openDoor(b sock.Binding, listen func(*door) error) (link.Door, error) {
-	if b.ForConnection {
-		if err := takeDescriptor(forDoor); err != nil {
-			return nil, err
-		}
+	d := &door{port: b.Addr.Port()}
+	if err := d.count(b); err != nil {
+		return nil, err
 	}
-	d := &door{port: b.Addr.Port(), counted: b.ForConnection}
 	if err := listen(d); err != nil {
 		d.Close()
 		return nil, err
@@ -131,11 +129,24 @@ func openDoor(b sock.Binding, listen func(*door) error) (link.Door, error) {
 type door struct {
 	listener *net.UnixListener
 	port     uint16
-	counted  bool // among descriptors
+	counted  int64 // among descriptors
 
 	// Of a door in a folder.
 	files    []string
 	identity []byte
+	witness  *witness
+}
+
+// count takes one more descriptor from the allowance, if the door is a connection's.
+func (d *door) count(b sock.Binding) error {
+	if !b.ForConnection {
+		return nil
+	}
+	err := takeDescriptor(forDoor)
+	if err == nil {
+		d.counted++
+	}
+	return err
 }
 
 func (d *door) Accept() (link.Request, error) {
@@ -162,9 +173,10 @@ func (d *door) Close() {
 	if d.listener != nil {
 		_ = d.listener.Close()
 	}
-	if d.counted {
-		descriptors.Add(-1)
+	if d.witness != nil {
+		d.witness.close()
 	}
+	descriptors.Add(-d.counted)
 }
 
 type request struct {

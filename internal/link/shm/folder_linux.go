@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -24,10 +25,10 @@ import (
 
 // A door in the folder is a socket with a name for each address that it stands for:
 //
-//	rdmanet_ADDRESS_PORT_RANDOM
+//	rdmanet_ADDRESS_PORT_RANDOM.WITNESS
 //
-// No name is ever used twice. So networks with the same addresses can share a folder,
-// and anybody may remove a socket at which nobody listens.
+// WITNESS is the port of its witness. No name is ever used twice. So networks with the
+// same addresses can share a folder, and anybody may remove a socket at which nobody listens.
 const (
 	filePrefix = "rdmanet_"
 	// draftPrefix is that of a socket which may not listen yet.
@@ -56,17 +57,31 @@ func (Folder) Locate(_ syscall.RawConn, t sock.Target, s *settings.Settings) (li
 		return link.Address{}, link.ErrUnused
 	}
 	paths, err := doorsIn(s.DoorDir, namePrefix(t.Addr))
-	switch {
-	case err != nil:
+	if err != nil {
 		return link.Address{}, reason.Wrap(reason.DoorDir, "looking for a door", err)
-	case len(paths) == 0:
+	}
+	if len(paths) > 1 {
+		paths = slices.DeleteFunc(paths, clearIfStale)
+	}
+	if len(paths) == 0 {
+		// The far end may have been unable to open one, and this end is.
+		if err := unix.Faccessat(unix.AT_FDCWD, s.DoorDir, unix.W_OK, unix.AT_EACCESS); err != nil {
+			return link.Address{}, reason.Wrap(reason.DoorDir, "the peer has no door, and none can be opened in "+s.DoorDir, err)
+		}
 		return link.Address{}, link.ErrUnused
 	}
 	return link.Address{Remote: t.Addr, Namespace: t.Namespace, File: paths[rand.IntN(len(paths))]}, nil
 }
 
-// Dial implements [link.Transport]. It never waits.
+// Dial implements [link.Transport]. It waits only for the witness.
 func (Folder) Dial(_ context.Context, door link.Address, _ wire.Intro, _ *settings.Settings) (*link.Session, error) {
+	port, err := strconv.ParseUint(strings.TrimPrefix(filepath.Ext(door.File), "."), 10, 16)
+	if err != nil || clearIfStale(door.File) {
+		return nil, errNoDoor
+	}
+	if err := askWitness(netip.AddrPortFrom(door.Remote.Addr(), uint16(port))); err != nil {
+		return nil, err
+	}
 	fd, identity, err := connectFile(door.File)
 	if err != nil {
 		return nil, err
@@ -81,7 +96,7 @@ func byDescriptor(fd int) string { return fmt.Sprint("/proc/self/fd/", fd) }
 // stranger who relays a session has another.
 func identify(stat *unix.Stat_t) []byte { return fmt.Appendf(nil, "file %d %d", stat.Dev, stat.Ino) }
 
-// connectFile removes a door whose process has died. It follows no symbolic link.
+// connectFile follows no symbolic link.
 func connectFile(path string) (fd int, identity []byte, err error) {
 	file, err := unix.Open(path, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if errors.Is(err, unix.ENOENT) {
@@ -96,23 +111,30 @@ func connectFile(path string) (fd int, identity []byte, err error) {
 		fd, err = connect(byDescriptor(file))
 	}
 	var why *reason.Error
-	switch {
-	case errors.Is(err, errNoDoor):
-		_ = os.Remove(path)
-	case err != nil && !errors.As(err, &why):
+	if err != nil && !errors.As(err, &why) {
 		err = reason.Wrap(reason.DoorDir, "going to the door "+path, err)
 	}
 	return fd, identify(&stat), err
 }
 
-// clearStale tries every door, which removes those of dead processes.
-func clearStale(dir string) {
-	paths, _ := doorsIn(dir, filePrefix)
-	for _, path := range paths {
-		if fd, _, err := connectFile(path); err == nil {
-			_ = unix.Close(fd)
-		}
+// clearIfStale reports whether a door is gone or its process has died, and removes it if this
+// user may. A living door turns a datagram socket away for its type, and notices nothing.
+func clearIfStale(path string) bool {
+	file, err := unix.Open(path, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return errors.Is(err, unix.ENOENT)
 	}
+	defer func() { _ = unix.Close(file) }()
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = unix.Close(fd) }()
+	if err := unix.Connect(fd, &unix.SockaddrUnix{Name: byDescriptor(file)}); !errors.Is(err, unix.ECONNREFUSED) {
+		return false
+	}
+	_ = os.Remove(path)
+	return true
 }
 
 // addressesOf returns those by which another network namespace can reach a socket.
@@ -149,9 +171,18 @@ func (Folder) Listen(b sock.Binding, s *settings.Settings) (link.Door, error) {
 		return nil, reason.New(reason.NoRoute, "the listener has no address but loopback and link-local ones")
 	}
 	if !b.ForConnection {
-		clearStale(s.DoorDir)
+		all, _ := doorsIn(s.DoorDir, filePrefix)
+		for _, path := range all {
+			clearIfStale(path)
+		}
 	}
-	return openDoor(b, func(d *door) error {
+	return openDoor(b, func(d *door) (err error) {
+		if err := d.count(b); err != nil {
+			return err
+		}
+		if d.witness, err = openWitness(b.Addr.Addr()); err != nil {
+			return reason.Wrap(reason.SetupFailed, "opening the port of a door in "+s.DoorDir, err)
+		}
 		if err := d.listenIn(s.DoorDir, addresses); err != nil {
 			return reason.Wrap(reason.DoorDir, "opening a door in "+s.DoorDir, err)
 		}
@@ -192,7 +223,7 @@ func (d *door) listenIn(dir string, addresses []netip.Addr) error {
 	}
 	d.identity = identify(&stat)
 	for _, a := range addresses {
-		name := filepath.Join(dir, namePrefix(netip.AddrPortFrom(a, d.port))+random)
+		name := filepath.Join(dir, fmt.Sprintf("%s%s.%d", namePrefix(netip.AddrPortFrom(a, d.port)), random, d.witness.port))
 		if err := unix.Link(draft, name); err != nil {
 			return err
 		}
