@@ -5,10 +5,12 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"reflect"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
@@ -24,21 +26,61 @@ type Wrapper struct {
 	inner    net.Listener
 	settings *settings.Settings
 	doors    *peer.Doors
-	waiting  atomic.Int32 // calls of Accept
+	ledger   *ledger.Ledger
+	socket   syscall.RawConn // nil if it cannot be found
+	waiting  atomic.Int32    // calls of Accept
 }
 
 // Wrap takes over a listener with a TCP address.
 func Wrap(inner net.Listener, e *peer.Engine, s *settings.Settings) *Wrapper {
-	w := &Wrapper{inner: inner, settings: s}
-	var socket syscall.RawConn
-	if c, ok := inner.(syscall.Conn); ok {
-		if raw, err := c.SyscallConn(); err == nil {
-			socket = raw
-		}
-	}
-	w.doors = e.Listen(socket, wrapped{w, inner.Addr()}, s)
+	w := &Wrapper{inner: inner, settings: s, ledger: e.Ledger, socket: socketOf(inner)}
+	w.doors = e.Listen(w.socket, wrapped{w, inner.Addr()}, s)
 	w.doors.Start()
 	return w
+}
+
+// socketOf finds the socket of a listener, or of one that it embeds, whose namespace and
+// options decide where doors open. Embedding a net.Listener hides the method that gives it.
+func socketOf(l net.Listener) syscall.RawConn {
+	const maxDepth = 16
+	for range maxDepth {
+		if c, ok := l.(syscall.Conn); ok {
+			if raw, err := c.SyscallConn(); err == nil {
+				return raw
+			}
+		}
+		inner := embeddedIn(l)
+		if inner == nil || sock.AddrPort(inner.Addr()) != sock.AddrPort(l.Addr()) {
+			break
+		}
+		l = inner
+	}
+	return nil
+}
+
+func embeddedIn(l net.Listener) (inner net.Listener) {
+	v := reflect.Indirect(reflect.ValueOf(l))
+	if v.Kind() != reflect.Struct {
+		return nil
+	}
+	if field, ok := v.Type().FieldByName("Listener"); ok && field.Anonymous {
+		if v, err := v.FieldByIndexErr(field.Index); err == nil && v.CanInterface() && !v.IsZero() {
+			inner, _ = v.Interface().(net.Listener)
+		}
+	}
+	return inner
+}
+
+// adopt takes a connection over, unless it shows an option that a hidden socket has passed on.
+func (w *Wrapper) adopt(tcp *net.TCPConn) net.Conn {
+	if w.socket == nil {
+		raw, _ := tcp.SyscallConn() // fails for a nil socket only
+		if err := sock.CheckDevice(raw); err != nil {
+			w.ledger.Bare(tcp, reason.Of(err))
+			return tcp
+		}
+	}
+	return adopt(tcp, w.doors, w.settings)
 }
 
 // Addr implements net.Listener.
@@ -57,7 +99,7 @@ func (w *Wrapper) Accept() (net.Conn, error) {
 	case !ok:
 		w.doors.Hide(reason.New(reason.Wrapped, fmt.Sprintf("the listener's connections are of the type %T", c)))
 	case sock.IsUntouched(tcp):
-		return adopt(tcp, w.doors, w.settings), nil
+		return w.adopt(tcp), nil
 	case !sock.HealthOf(tcp).Closed:
 		w.doors.Hide(reason.New(reason.Wrapped, fmt.Sprintf("a %T reads or writes its connections before it returns them", w.inner)))
 	}

@@ -42,6 +42,10 @@ type earlyCall struct {
 func (d *Doors) Accepted(s Stream, tcp *net.TCPConn) *Member {
 	m := d.engine.newMember(s, tcp, d.settings)
 	m.doors, m.namespace, m.why = d, d.binding.Namespace, NotBusy
+	if d.socket == nil { // the doors may be in another namespace, whose calls must not find it
+		raw, _ := tcp.SyscallConn() // fails for a nil socket only
+		m.namespace = sock.NamespaceOf(raw)
+	}
 	if d.settings.Upgrade != settings.InBackground || d.barred != nil {
 		m.why = d.whyPlain(tcp, false)
 	}
@@ -451,14 +455,29 @@ func (m *Member) mayAnswer(p *Peer, call wire.Message) *reason.Error {
 	switch {
 	case m.verified || m.bound && m.answered || m.proposals.over || m.proposals.badProofs >= maxBadProofs:
 		return errTaken
-	case busy && m.answers >= maxAnswers, !busy && (m.answers > 0 || m.dialed), busy && call.Flags&wire.InDial != 0:
+	case !busy && (m.answers > 0 || m.dialed), busy && call.Flags&wire.InDial != 0:
 		return errTaken
-	case m.dialed && m.bound && m.busy, !m.isBare():
+	case busy && m.answers >= maxAnswers:
+		if why := m.entry.Why(); why != nil && lasts(why.Code) { // why the last of them came to nothing
+			return why
+		}
+		return errTaken
+	case m.dialed && m.bound && m.busy && !m.callsInVain(), !m.isBare():
+		if p.caller != nil { // it has followed any invitation, and needs another for its next call
+			m.invited = false
+		}
 		return errCrossed
 	case m.dialed && m.invite(m.callerOf(p.transport, call.Process, call.Ends), p, call.Ends):
 		return errCrossed
 	}
 	return nil
+}
+
+// callsInVain reports whether the dialer's last call on this host found a process that is stopped,
+// or does not have the connection. Such calls take up most of its time, so they give way.
+func (m *Member) callsInVain() bool {
+	why := m.entry.Why()
+	return m.peer.transport.Kind() == transport.SharedMemory && why != nil && (why == errSilentDoor || why.Code == reason.NotSeen)
 }
 
 func (m *Member) answerCall(call wire.Message) {

@@ -68,6 +68,8 @@ func (e *Engine) Listen(socket syscall.RawConn, l Listener, s *settings.Settings
 		var err error
 		if d.binding, err = sock.BindingOf(l.Addr(), socket); err != nil {
 			d.barred = reason.Of(err)
+		} else if err = d.binding.Namespace.Within(socket, func() {}); err != nil && reason.Of(err).Code == reason.Namespace {
+			d.barred = reason.Of(err)
 		}
 	}
 	e.do(func() { e.listeners.put(l.Addr(), struct{}{}) })
@@ -215,6 +217,8 @@ func (d *Doors) shutIfDone() {
 	}
 }
 
+var folderFaults = []reason.Code{reason.DoorDir, reason.RouteUnknown, reason.Namespace}
+
 var errPlainClient = reason.New(reason.PlainPeer, "the client announced no faster transport")
 
 // whyPlain blames the door that the client would have used if that is shut, then the
@@ -224,10 +228,11 @@ func (d *Doors) whyPlain(tcp *net.TCPConn, called bool) *reason.Error {
 	local := isLocal(sock.Ends(tcp))
 	for _, door := range d.doors {
 		kind := door.transport.Kind()
-		if !local && kind == transport.SharedMemory {
+		why := door.whyShut.Load()
+		// A client with another address can use only a door in a folder, and may be on another host.
+		if !local && kind == transport.SharedMemory && (why == nil || !slices.Contains(folderFaults, why.Code)) {
 			continue
 		}
-		why := door.whyShut.Load()
 		if why == nil || called && why.Code == reason.SharedPort {
 			why = d.engine.Ledger.Drained(kind)
 		}
