@@ -100,7 +100,7 @@ func (w *Wrapper) Accept() (net.Conn, error) {
 		w.doors.Hide(reason.New(reason.Wrapped, fmt.Sprintf("the listener's connections are of the type %T", c)))
 	case sock.IsUntouched(tcp):
 		return w.adopt(tcp), nil
-	case !sock.HealthOf(tcp).Closed:
+	case !sock.InputOf(tcp).FIN: // one that has ended, as a health check has, shows nothing of the wrapper
 		w.doors.Hide(reason.New(reason.Wrapped, fmt.Sprintf("a %T reads or writes its connections before it returns them", w.inner)))
 	}
 	return c, err

@@ -208,7 +208,7 @@ func TestStaleDoorsAreCleared(t *testing.T) {
 
 func TestDrainAndResumeAfterTheAcceptorsCall(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode string) {
-		for _, side := range []string{"dialer"} {
+		for _, side := range []string{"dialer", "acceptor"} {
 			t.Run(side, func(t *testing.T) {
 				t.Parallel()
 				f, pods := newFolder(t), newCluster(t)

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/link"
@@ -310,5 +311,34 @@ func TestTriesForAPlainPeerEnd(t *testing.T) {
 		}
 		assert.EqualValues(t, maxTries, r.client.dials.Load())
 		assert.EqualValues(t, maxTries, r.server.dials.Load())
+	})
+}
+
+// Two connections of one host have the same local port, the same bytes and a server each.
+// Only the first has a door, and only the second's server calls.
+func TestCallForAnotherConnectionWithTheSamePortIsDeclined(t *testing.T) {
+	onBothFabrics(t, func(t *testing.T, r *rig) {
+		r.inBackground()
+		var declined atomic.Bool
+		r.server.receive = func(m wire.Message) {
+			assert.NotEqual(t, wire.Answer, m.Kind)
+			declined.Store(declined.Load() || m.Kind == wire.Decline)
+		}
+		r.listen()
+		plainServer := testnet.Plain().Listener(t)
+		r.base.Control = switchOn(unix.SOL_SOCKET, unix.SO_REUSEADDR)
+		r.base.LocalAddr = &net.TCPAddr{IP: loopback.AsSlice()}
+		ours := r.dial(plainServer.Addr().String())
+		r.base.LocalAddr = ours.LocalAddr()
+		pairs := [][2]net.Conn{{ours, r.keep(plainServer.Accept())}, {r.keep(r.base.Dial("tcp", r.address())), r.accept()}}
+		for end := time.Now().Add(testnet.Patience); !declined.Load(); time.Sleep(time.Millisecond) {
+			require.True(t, time.Now().Before(end), "the call is declined")
+			for _, pair := range pairs {
+				chat(t, pair[0], pair[1], 30)
+			}
+		}
+		for _, pair := range pairs {
+			requireExchange(t, pair[0], pair[1])
+		}
 	})
 }

@@ -405,6 +405,8 @@ func (p *Peer) answer(m *Member, call wire.Message) {
 		why = errSwitchedOff
 	} else if err := m.verifyPeer(p, call.Ends.Local); err != nil {
 		why = reason.Of(err)
+	} else if call.Ends.Local != m.ends.Remote && call.Flags&wire.Again == 0 {
+		why = m.checkSoleUser()
 	}
 	e, again := p.engine, call.Flags&wire.Again != 0
 	e.mu.Lock()
@@ -447,6 +449,24 @@ func (p *Peer) answer(m *Member, call wire.Message) {
 	m.remote = call.Ends.Local
 	m.bind(p, call)
 	m.answerCall(call)
+}
+
+var errSharedAddress = reason.New(reason.NotSeen, "behind a virtual address, the connection cannot be told from another with the same local port")
+
+// checkSoleUser is for a call that names only this end's address, and so could mean any
+// connection that has it.
+func (m *Member) checkSoleUser() *reason.Error {
+	raw, _ := m.tcp.SyscallConn() // fails for a nil socket only
+	var n int
+	var err error
+	outside := m.namespace.Within(raw, func() { n, err = sock.CountFrom(m.ends.Local) })
+	switch err = cmp.Or(outside, err); {
+	case err != nil:
+		return reason.Wrap(reason.OwnerUnknown, "listing the connections with the same local port", err)
+	case n > 1:
+		return errSharedAddress
+	}
+	return nil
 }
 
 // mayAnswer returns a reason if a first call must be declined.

@@ -247,6 +247,9 @@ func (d *Doors) whyPlain(tcp *net.TCPConn, called bool) *reason.Error {
 		}
 		return why
 	}
+	if !local {
+		return RDMAOff
+	}
 	return reason.SwitchedOff
 }
 

@@ -387,6 +387,7 @@ type doubt struct {
 	why   *reason.Error
 	until time.Time
 	timer *time.Timer
+	kept  *Peer // whose session may still bring the reason, and is the way back on shared memory
 }
 
 // maxDoubt is far more than the time between a process's links and its sockets being closed.
@@ -400,7 +401,9 @@ func (m *Member) startDoubt(why *reason.Error) {
 		why = &reason.Error{Code: reason.PathFailed, Cause: why.Cause}
 	}
 	d := &doubt{why: why, until: time.Now().Add(min(maxDoubt, m.settings.StallTimeout/3))}
-	m.doubt = d
+	if m.doubt, d.kept = d, m.peer; d.kept != nil {
+		d.kept.use()
+	}
 	m.entry.Doubt(true)
 	pause := time.Millisecond
 	d.timer = time.AfterFunc(pause, func() {
@@ -422,7 +425,9 @@ func (m *Member) startDoubt(why *reason.Error) {
 
 func (m *Member) endDoubt() {
 	if m.doubt != nil {
-		m.doubt.timer.Stop()
+		if m.doubt.timer.Stop(); m.doubt.kept != nil {
+			m.doubt.kept.release()
+		}
 		m.doubt = nil
 		m.entry.Doubt(false)
 		m.engine.later(m.entry.Announce)

@@ -31,7 +31,7 @@ func Route(raw syscall.RawConn, source, to netip.AddrPort) (sock.Target, error) 
 }
 
 // RDMAOff is the reason where no transport that is allowed leads to the peer.
-var RDMAOff = reason.New(reason.Disabled, "the peer is on another host, and rdma is switched off")
+var RDMAOff = reason.New(reason.Disabled, "the peer is on another host or has no door in a folder in common, and rdma is switched off")
 
 // search is one try of a busy stream.
 type search struct {

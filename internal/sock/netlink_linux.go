@@ -22,9 +22,18 @@ const (
 	longAnswer  = 32 << 10
 )
 
-// ask sends the kernel one netlink request and returns its first answer. The
-// kernel answers within the send, so nothing here blocks.
+// ask sends the kernel one netlink request and returns its first answer.
 func ask(protocol int, kind, flags uint16, body []byte, room int) (*syscall.NetlinkMessage, error) {
+	answers, err := askAll(protocol, kind, flags, body, room)
+	if err != nil {
+		return nil, err
+	}
+	return &answers[0], nil
+}
+
+// askAll returns the answers that fit the room, of which there is at least one. The kernel
+// answers within the send, so nothing here blocks.
+func askAll(protocol int, kind, flags uint16, body []byte, room int) ([]syscall.NetlinkMessage, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
 	if err != nil {
 		return nil, os.NewSyscallError("netlink socket", err)
@@ -49,7 +58,7 @@ func ask(protocol int, kind, flags uint16, body []byte, room int) (*syscall.Netl
 	case answers[0].Header.Type == unix.NLMSG_ERROR:
 		return nil, syscall.Errno(-int32(native.Uint32(answers[0].Data)))
 	}
-	return &answers[0], nil
+	return answers, nil
 }
 
 // attributes are netlink attributes by their type.
@@ -98,11 +107,12 @@ func family(a netip.Addr) byte {
 	return unix.AF_INET6
 }
 
-// The parts of struct inet_diag_req_v2 and struct inet_diag_msg that Owner uses.
+// The parts of struct inet_diag_req_v2 and struct inet_diag_msg that are used.
 const (
 	diagRequestSize = 56
 	diagRequestID   = 8
 	diagState       = 1
+	diagSource      = 8
 	diagUID         = 64
 	diagInode       = 68
 	diagAnswerSize  = 72
@@ -137,4 +147,33 @@ func Owner(e wire.Ends) (UID, error) {
 		return 0, ErrNoOwner
 	}
 	return UID(native.Uint32(d[diagUID:])), nil
+}
+
+// CountFrom returns how many connections in this network namespace have a local address.
+// The kernel gives one port to several if their destinations differ.
+func CountFrom(local netip.AddrPort) (n int, err error) {
+	const states = (1<<unix.BPF_TCP_NEW_SYN_RECV - 1) &^ (1<<unix.BPF_TCP_LISTEN | 1<<unix.BPF_TCP_TIME_WAIT | 1<<unix.BPF_TCP_CLOSE)
+	for _, af := range []byte{unix.AF_INET, unix.AF_INET6} { // the second has IPv4 connections too
+		body := make([]byte, diagRequestSize)
+		body[0], body[1] = af, unix.IPPROTO_TCP
+		native.PutUint32(body[4:], states)
+		binary.BigEndian.PutUint16(body[diagRequestID:], local.Port())
+		answers, err := askAll(unix.NETLINK_SOCK_DIAG, unix.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP, body, longAnswer)
+		if err != nil {
+			return 0, fmt.Errorf("sock_diag: %w", err)
+		}
+		for _, answer := range answers {
+			if len(answer.Data) < diagAnswerSize {
+				continue
+			}
+			addr := netip.AddrFrom16([16]byte(answer.Data[diagSource:])).Unmap()
+			if af == unix.AF_INET {
+				addr = netip.AddrFrom4([4]byte(answer.Data[diagSource:]))
+			}
+			if addr == local.Addr() {
+				n++
+			}
+		}
+	}
+	return n, nil
 }

@@ -95,7 +95,8 @@ func ProgressOf(c *net.TCPConn) (p Progress) {
 	return p
 }
 
-// IsUntouched reports whether an accepted connection is known to have had no byte read or written.
+// IsUntouched reports whether an accepted connection is open, and known to have had no byte
+// read or written.
 func IsUntouched(c *net.TCPConn) (untouched bool) {
 	_ = control(c, func(fd int) {
 		// Input that comes between the looks would hide as much that has been read.
@@ -106,10 +107,7 @@ func IsUntouched(c *net.TCPConn) (untouched bool) {
 				return
 			}
 			if waiting, _ := unix.IoctlGetInt(fd, unix.SIOCINQ); waiting == before {
-				if info.State == unix.BPF_TCP_CLOSE_WAIT {
-					waiting++ // the FIN
-				}
-				untouched = info.Bytes_received == uint64(waiting) && info.Bytes_sent == 0 && info.Notsent_bytes == 0
+				untouched = info.State == unix.BPF_TCP_ESTABLISHED && info.Bytes_received == uint64(waiting) && info.Bytes_sent == 0 && info.Notsent_bytes == 0
 				return
 			}
 		}

@@ -51,6 +51,9 @@ func (Namespace) Within(_ syscall.RawConn, f func()) error {
 	return nil
 }
 
+// CountFrom fails.
+func CountFrom(netip.AddrPort) (int, error) { return 0, Unsupported }
+
 // LimitUnsent does nothing.
 func LimitUnsent(*net.TCPConn, int, int) bool { return false }
 
