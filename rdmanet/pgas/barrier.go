@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
 )
 
@@ -92,10 +93,10 @@ func (b *barrier) pass(ctx context.Context, number uint64) error {
 		}
 	}
 	b.passed.Store(number)
-	var releases sync.WaitGroup
+	var releases tasks.Group
 	errs := make([]error, fanOut)
 	for i, child := range b.children() {
-		goIn(&releases, func() { errs[i] = b.tell(b.group.ctx, child, message.Release, number) })
+		releases.Go(func() { errs[i] = b.tell(b.group.ctx, child, message.Release, number) })
 	}
 	releases.Wait()
 	return cmp.Or(errs...)

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
 )
 
@@ -39,9 +40,9 @@ func (c *coordinator) decide(ctx context.Context, asker Rank, p purpose, n messa
 		return reply, true
 	}
 	// The checks do not end with ctx, or on a slow host they might never come to a result.
-	var checks sync.WaitGroup
+	var checks tasks.Group
 	for _, s := range n.Suspects {
-		goIn(&checks, func() { c.check(asker, s) })
+		checks.Go(func() { c.check(asker, s) })
 	}
 	checks.Wait()
 	l, length, lost := g.losses.find(Rank(n.Suspects[0].Rank))
@@ -148,13 +149,13 @@ func (c *coordinator) settle() {
 func (c *coordinator) round(from int, news []message.Loss) (complete bool) {
 	g := c.group
 	var (
-		telling             sync.WaitGroup
+		telling             tasks.Group
 		answered, unsettled atomic.Bool
 	)
 	turns := make(chan struct{}, maxExchanges)
 	start := func(f func()) {
 		turns <- struct{}{}
-		goIn(&telling, func() { f(); <-turns })
+		telling.Go(func() { f(); <-turns })
 	}
 	for _, l := range news {
 		if l.Cause != message.Gone && !g.losses.isCutOff() {

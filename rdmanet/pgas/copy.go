@@ -187,7 +187,7 @@ func (g *Group) serveCopy(s *session, l *letter, q *message.Request) error {
 	}
 	started := flightOf(err)
 	patience := time.Duration(binary.LittleEndian.Uint64(q.Key))
-	goIn(&s.copies, func() {
+	s.copies.Go(func() {
 		ctx, cancel := context.WithTimeout(s.ctx, patience)
 		defer cancel()
 		var err error

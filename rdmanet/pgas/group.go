@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/rdmanet"
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/store"
 	"github.com/go-rdma/rdma/rdmanet/rma"
@@ -40,7 +41,7 @@ type Group struct {
 	bytesPut, bytesGot atomic.Uint64
 
 	workersMu sync.Mutex
-	workers   sync.WaitGroup
+	workers   tasks.Group
 }
 
 func newGroup(s settings) (g *Group, err error) {
@@ -71,17 +72,9 @@ func (g *Group) spawn(f func()) bool {
 	defer g.workersMu.Unlock()
 	open := g.ctx.Err() == nil
 	if open {
-		goIn(&g.workers, f)
+		g.workers.Go(f)
 	}
 	return open
-}
-
-func goIn(wg *sync.WaitGroup, f func()) {
-	wg.Add(1)
-	go func() {
-		defer wg.Done()
-		f()
-	}()
 }
 
 // end has every connection closed, and all that follows fail.

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
 )
 
@@ -129,7 +130,7 @@ func (g *Group) consult(ctx context.Context, coordinator Rank, p purpose, n mess
 // looks for one, so that it judges nobody while it is itself cut off or lost. The
 // longer a rank takes, the more are probed beside it.
 func (g *Group) lowestOther(ctx context.Context, suspects []message.Loss) (lowest Rank, found bool, _ []message.Loss, _ error) {
-	var probing sync.WaitGroup
+	var probing tasks.Group
 	defer probing.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -152,7 +153,7 @@ func (g *Group) lowestOther(ctx context.Context, suspects []message.Loss) (lowes
 			if !skip[next] && !g.losses.isAbsent(next) {
 				c := candidate{next, make(chan error, 1)}
 				queue = append(queue, c)
-				goIn(&probing, func() {
+				probing.Go(func() {
 					ctx, cancel := g.losses.until(ctx, c.rank)
 					defer cancel()
 					c.outcome <- g.probe(ctx, c.rank, g.settings.Timeout)

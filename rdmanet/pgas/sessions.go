@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
 
@@ -38,9 +39,9 @@ type session struct {
 	endpoint *rma.Endpoint
 	ctx      context.Context
 	stop     context.CancelFunc
-	copies   sync.WaitGroup // that this rank makes for the other
-	done     chan struct{}  // closed when the other can change nothing through it any more
-	silence  atomic.Int32   // as a peer's
+	copies   tasks.Group   // that this rank makes for the other
+	done     chan struct{} // closed when the other can change nothing through it any more
+	silence  atomic.Int32  // as a peer's
 
 	asked bool // under the lock of sessions
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/rdmanet/pgas/internal/message"
 	"github.com/go-rdma/rdma/rdmanet/rma"
 )
@@ -33,7 +34,7 @@ func (s span) start() offset { return s.base }
 type segment struct {
 	span
 	region *rma.Region
-	users  sync.WaitGroup
+	users  tasks.Group
 	ctx    context.Context // ends when it is unregistered
 	cancel context.CancelFunc
 
@@ -168,9 +169,9 @@ func (g *Group) Unregister(at Addr) error {
 
 	s.cancel()
 	s.users.Wait()
-	var revocations sync.WaitGroup
+	var revocations tasks.Group
 	for e, key := range s.keys {
-		goIn(&revocations, func() { _ = e.Revoke(g.ctx, key) }) // the key ends even if it fails
+		revocations.Go(func() { _ = e.Revoke(g.ctx, key) }) // the key ends even if it fails
 	}
 	revocations.Wait()
 	return nil
