@@ -10,6 +10,7 @@ import (
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/route"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/wire"
 )
@@ -50,6 +51,7 @@ type seeking struct {
 	ownFor  []link.Transport
 	invited bool  // the dialer has sent an invitation
 	inviter *Peer // that the acceptor has had one from
+	shared  *Peer // the same, once tried: it is kept while its calls only cross the dialer's
 }
 
 // NotBusy is the reason of a stream that has made no try yet.
@@ -167,9 +169,14 @@ func (m *Member) try() {
 }
 
 // explain gives the reason for a try that has failed. An acceptor calls every busy client,
-// so it does not blame one for having no door.
+// so it does not blame one for having no door. A verdict on the route says more than a door
+// that cannot be found, such as that of a virtual address.
 func (m *Member) explain(why *reason.Error) {
 	switch {
+	case route.IsVerdict(why.Code):
+		m.why = why
+		m.report(ledger.Status{Why: why})
+	case route.IsVerdict(m.why.Code):
 	case m.dialed && why != errCrossed, why.Code == reason.Namespace:
 		m.report(ledger.Status{Why: why})
 	case !m.dialed && (m.why.Code == reason.NotBusy || m.why.Code == reason.SharedPort) && m.answers == 0:
