@@ -56,16 +56,18 @@ func (m *Member) search(ctx context.Context) (why *reason.Error) {
 		return reason.Of(err)
 	}
 	var useful []link.Transport // for the acceptor's call
+	var notHere bool
 	for _, t := range m.engine.Transports {
 		if !m.settings.Transports.Has(t.Kind()) {
 			continue
 		}
 		door, err := t.Locate(s.raw, s.target, m.settings)
+		// A drained door still opens, or the acceptor would take this process for a plain one.
 		drained := m.engine.Ledger.Drained(t.Kind())
-		if drained == nil && s.mayBeCalled(err) {
+		if s.mayBeCalled(err) {
 			useful = append(useful, t)
 		}
-		if errors.Is(err, link.ErrUnused) {
+		if errors.Is(err, link.ErrUnused) || notHere {
 			continue
 		}
 		refusal := drained
@@ -78,12 +80,21 @@ func (m *Member) search(ctx context.Context) (why *reason.Error) {
 			}
 		}
 		// A peer on this host that could not be found by its Unix door has no RDMA door either.
-		if why = cmp.Or(why, refusal); s.target.Local && err == nil && drained == nil && refusal.Code != reason.Drained {
+		why, notHere = cmp.Or(why, refusal), s.target.Local && err == nil && drained == nil && refusal.Code != reason.Drained
+		if notHere && !s.mayLeaveHost() {
 			break
 		}
 	}
 	s.openOwnDoors(useful, why)
 	return cmp.Or(why, RDMAOff)
+}
+
+// mayLeaveHost is for a connection to an address of this host, which may be a virtual one as
+// with IPVS. The server can call only if it sees the dialer's own address, and a packet
+// keeps neither a loopback source nor the virtual address itself.
+func (s *search) mayLeaveHost() bool {
+	own := s.ends.Local.Addr()
+	return s.dialed && !own.IsLoopback() && own != s.ends.Remote.Addr()
 }
 
 // mayBeCalled takes the error of Locate. A virtual address can be a public one, or have no
@@ -124,21 +135,63 @@ func (s *search) callDoor(t link.Transport, door link.Address, useful []link.Tra
 	ctx, cancel := context.WithTimeout(s.ctx, s.settings.SetupTimeout)
 	defer cancel()
 	if p == nil {
-		if t.Kind() == transport.RDMA {
-			s.openOwnDoors(useful, nil) // a virtual address takes the whole timeout not to answer
-		}
 		var why *reason.Error
-		if p, why = s.reach(ctx, t, door); why != nil {
+		if p, why = s.reachOrBeCalled(ctx, t, door, useful); why != nil {
 			return why
 		}
+		e.do(func() { p = s.preferInviter(p, t, door) })
 	}
 	why := s.callBusy(p)
 	e.do(func() {
-		if p.release(); !s.dialed && p.users == 0 && len(p.links) == 0 {
-			p.close(errIdle) // no later call would find it
+		if s.shared == p && (why == nil || why.Code != errCrossed.Code) {
+			s.shared = nil
 		}
+		s.letGo(p)
 	})
 	return why
+}
+
+func (s *search) letGo(p *Peer) {
+	if p.release(); !s.dialed && p.users == 0 && len(p.links) == 0 {
+		p.close(errIdle) // no later call would find it
+	}
+}
+
+// preferInviter gives up a new session if an invitation has come while it was being made.
+// The refusal of the request before can overtake that.
+func (s *search) preferInviter(fresh *Peer, t link.Transport, door link.Address) *Peer {
+	if s.dialed {
+		return fresh
+	}
+	known := s.knownPeer(t, door)
+	if known == nil {
+		return fresh
+	}
+	known.use()
+	s.letGo(fresh)
+	return known
+}
+
+// headStart is how long a dialer's request for an RDMA session goes on before the acceptor
+// may call. Without it the two would mostly make a session each.
+const headStart = 100 * time.Millisecond
+
+// reachOrBeCalled opens a dialer's own doors if reach is slow, since a virtual address takes
+// the whole timeout not to answer.
+func (s *search) reachOrBeCalled(ctx context.Context, t link.Transport, door link.Address, useful []link.Transport) (*Peer, *reason.Error) {
+	if s.dialed && t.Kind() == transport.RDMA {
+		opened := make(chan struct{})
+		slow := time.AfterFunc(headStart, func() {
+			defer close(opened)
+			s.openOwnDoors(useful, nil)
+		})
+		defer func() {
+			if !slow.Stop() {
+				<-opened
+			}
+		}()
+	}
+	return s.reach(ctx, t, door)
 }
 
 // knownPeer returns the peer behind a door, if there is a session with it.
@@ -146,39 +199,47 @@ func (s *search) knownPeer(t link.Transport, door link.Address) *Peer {
 	if s.dialed {
 		return s.engine.peers[keyOf(t, door, s.settings)]
 	}
-	p := s.inviter
+	p := cmp.Or(s.inviter, s.shared)
 	if p == nil || p.transport != t {
 		return nil
 	}
-	s.inviter = nil
+	s.inviter, s.shared = nil, nil
 	sameHost := t.Kind() == transport.SharedMemory || p.door.Remote.Addr() == door.Remote.Addr()
 	if p.err != nil || !sameHost || keyOf(t, door, p.settings) != keyOf(t, door, s.settings) {
 		return nil
 	}
+	s.shared = p
 	return p
 }
 
-// reach makes a session, and returns its peer in use once. A host that is silent on RDMA is
-// asked seldom, whatever the number of streams.
+// reach makes a session, and returns its peer in use once. A host that is silent on RDMA, or
+// a door that is drained, is asked seldom, whatever the number of streams.
 func (s *search) reach(ctx context.Context, t link.Transport, door link.Address) (*Peer, *reason.Error) {
 	e, host := s.engine, netip.AddrPortFrom(door.Remote.Addr(), 0)
 	if t.Kind() == transport.SharedMemory {
 		return s.makeSession(ctx, t, door)
 	}
 	silent, backoff := &e.silentServers, Backoff{First: e.Timing.Retry / 2, Longest: 4 * e.Timing.Retry}
+	hostBackoff := backoff
 	if !s.dialed { // most clients are plain ones, on hosts that will never answer
-		silent, backoff.Longest = &e.silentClients, 30*e.Timing.Retry
+		silent, hostBackoff.Longest = &e.silentClients, 30*e.Timing.Retry
 	}
-	if why, due := silent.Recall(host); why != nil && !due {
-		return nil, why
+	for _, missed := range []netip.AddrPort{host, door.Remote} {
+		if why, due := silent.Recall(missed); why != nil && !due {
+			return nil, why
+		}
 	}
 	p, why := s.makeSession(ctx, t, door)
 	switch {
 	case s.ctx.Err() != nil, why != nil && why.Code == reason.Busy:
+	case why != nil && why.Code == reason.Drained: // which says nothing of the host's other processes
+		silent.Forget(host)
+		silent.Add(door.Remote, why, backoff)
 	case why != nil && !lasts(why.Code):
-		silent.Add(host, why, backoff)
+		silent.Add(host, why, hostBackoff)
 	default:
 		silent.Forget(host)
+		silent.Forget(door.Remote)
 	}
 	return p, why
 }
