@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -21,6 +22,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/go-rdma/rdma/internal/process"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/route"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -133,6 +136,15 @@ type order struct {
 	Listen bool
 	Addr   netip.AddrPort
 	Socket socket
+	Busy   bool // in background mode, with as many payloads as it takes
+}
+
+func (o order) config() rdmanet.Config {
+	c := o.Socket.config()
+	if o.Busy {
+		c.Upgrade = rdmanet.UpgradeBackground
+	}
+	return c
 }
 
 type outcome struct {
@@ -152,7 +164,9 @@ func peerRole([]string) error {
 			return outcome{}, err
 		}
 		rdmanet.Inspect(c) // which waits for the link, where a first Write would soon go by TCP
-		err = o.exchange(c)
+		if err = o.exchange(c); o.Busy && err == nil {
+			err = o.keepBusy(c)
+		}
 		info := rdmanet.Inspect(c)
 		return outcome{info.Transport.String(), info.Code, fmt.Sprint(info.Reason)}, errors.Join(err, c.Close(), awaitNoQueuePair())
 	})
@@ -172,7 +186,7 @@ func awaitNoQueuePair() error {
 }
 
 func (o order) dial() (net.Conn, error) {
-	d := rdmanet.Dialer{Config: o.Socket.config()}
+	d := rdmanet.Dialer{Config: o.config()}
 	d.Net.Control = o.Socket.control()
 	d.Net.SetMultipathTCP(o.Socket.Multipath)
 	if o.Socket.Source.IsValid() {
@@ -182,7 +196,7 @@ func (o order) dial() (net.Conn, error) {
 }
 
 func (o order) accept() (net.Conn, error) {
-	lc := rdmanet.ListenConfig{Config: o.Socket.config()}
+	lc := rdmanet.ListenConfig{Config: o.config()}
 	lc.Net.Control = o.Socket.control()
 	if lc.Net.Control != nil || o.Socket.IPv4Only {
 		lc.Net.SetMultipathTCP(false) // it lacks some options, and passes no cgroup's mark on
@@ -204,12 +218,41 @@ func (o order) exchange(c net.Conn) error {
 	want := payload(o.Addr.Port())
 	got := make([]byte, len(want))
 	_ = c.SetDeadline(time.Now().Add(testnet.Patience))
-	_, writeErr := c.Write(want)
+	var writeErr error
+	size := len(want)
+	if o.Busy {
+		size = 1000
+	}
+	for piece := range slices.Chunk(want, size) {
+		_, err := c.Write(piece)
+		writeErr = cmp.Or(writeErr, err)
+	}
 	_, readErr := io.ReadFull(c, got)
 	if err := errors.Join(writeErr, readErr); err != nil || bytes.Equal(got, want) {
 		return err
 	}
 	return errors.New("the payload has changed")
+}
+
+// keepBusy goes on until a while after the listener has got RDMA, or a verdict on its
+// route. The listener says before each payload how many are left.
+func (o order) keepBusy(c net.Conn) error {
+	deadline := time.Now().Add(testnet.Patience)
+	for left := []byte{10}; left[0] > 0; time.Sleep(10 * time.Millisecond) {
+		var err error
+		if o.Listen {
+			if info := rdmanet.Inspect(c); info.Transport == rdmanet.RDMA || route.IsVerdict(reason.Code(info.Code)) || time.Now().After(deadline) {
+				left[0]--
+			}
+			_, err = c.Write(left)
+		} else {
+			_, err = io.ReadFull(c, left)
+		}
+		if err := cmp.Or(err, o.exchange(c)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // cgroupRole becomes an unprivileged peer in a cgroup whose program sets a field

@@ -43,6 +43,7 @@ type end struct {
 type link struct {
 	to             netip.Addr // by default, the server's IPv4 address on the RDMA network
 	client, server end
+	busy           bool // see order
 }
 
 // host is a guest with its capture, and its peers by user.
@@ -124,10 +125,10 @@ func (r *rig) settle(t *testing.T) {
 func (r *rig) connect(t *testing.T, l link, port uint16) (client, server side) {
 	addr := netip.AddrPortFrom(cmp.Or(l.to, r.server.Addr()), port)
 	dialer, listener := r.client.peer(t, l.client), r.server.peer(t, l.server)
-	send(t, listener, order{Listen: true, Addr: addr, Socket: l.server.socket})
+	send(t, listener, order{Listen: true, Addr: addr, Socket: l.server.socket, Busy: l.busy})
 	require.Equal(t, "listening", listener.Line(t))
 	r.settle(t)
-	send(t, dialer, order{Addr: addr, Socket: l.client.socket})
+	send(t, dialer, order{Addr: addr, Socket: l.client.socket, Busy: l.busy})
 	client.outcome, server.outcome = receive[outcome](t, dialer), receive[outcome](t, listener)
 	client.sent, server.sent = r.take(t)
 	t.Logf("client: %+v\nserver: %+v", client, server)

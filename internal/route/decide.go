@@ -165,7 +165,7 @@ func (c connection) encryption() *reason.Error {
 	case mtu > route:
 		return refuse(reason.RouteUnknown, "the route's MTU has changed from %d to %d since the socket last used it", mtu, route)
 	case c.fixedMSS() && c.widestMTU > mtu:
-		return refuse(reason.RouteUnknown, "a fixed MSS would hide an IPsec tunnel over a link with an MTU above %d", mtu)
+		return refuse(reason.RouteUnknown, "a fixed MSS or a virtual address would hide an IPsec tunnel over a link with an MTU above %d", mtu)
 	case c.fixedMSS() || advertised == mtu:
 		return nil
 	case c.tcp.Expires:

@@ -9,7 +9,6 @@
 package route
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -57,8 +56,8 @@ func Check(tcp *net.TCPConn, peer netip.AddrPort, p Path, s *settings.Settings) 
 	if err == nil && !c.mapped && !c.tcp.Local {
 		c.arrival, err = arrivalOf(c.socket, c.ways)
 	}
-	if err == nil && peer.Addr() != ends.Remote.Addr() {
-		if why := cmp.Or(c.ways.decide(), c.arrival.decide(c.equals)); why != nil {
+	if err == nil && peer != ends.Remote {
+		if why := c.checkTranslated(flow); why != nil {
 			return why
 		}
 		c.ways, err = lookUp(c.socket.Flow, p, c.mapped)
@@ -68,6 +67,27 @@ func Check(tcp *net.TCPConn, peer netip.AddrPort, p Path, s *settings.Settings) 
 		c.widestMTU, err = widestMTU()
 	}
 	if err != nil {
+		return unknown(err)
+	}
+	return c.decide()
+}
+
+// checkTranslated judges the flow that a connection's packets have after translation, whose
+// ways c holds. The host applies IPsec to that flow, and the socket shows nothing of it.
+func (c connection) checkTranslated(flow sock.Flow) *reason.Error {
+	if c.tcp.Local {
+		return nil
+	}
+	if why := c.ways.decide(); c.mapped || why != nil && why.Code == reason.Tunnel {
+		return why
+	}
+	var err error
+	if c.socket.MTU, err = probeMTU(flow); err != nil {
+		return unknown(err)
+	}
+	// The probe has advertised no MSS, which tells as little as a fixed one.
+	c.socket.AdvertisedMTU = 0
+	if c.widestMTU, err = widestMTU(); err != nil {
 		return unknown(err)
 	}
 	return c.decide()
