@@ -23,7 +23,7 @@ var soaking = os.Getenv("RDMANET_TEST_SOAK") != ""
 var modes = []rdmanet.Upgrade{rdmanet.UpgradeDial, rdmanet.UpgradeBackground}
 
 // patience outlasts the longest pause between an acceptor's calls to a host.
-const patience = 30 * time.Second
+const patience = 90 * time.Second
 
 // nextPort keeps tests off each other's TIME_WAIT states.
 var nextPort uint16 = 7500

@@ -10,9 +10,15 @@ import (
 )
 
 // service has the client reach the server's address by a virtual one with the given route.
-func (l link) service(route, server string) link {
+// It clamps the MSS, since a socket does not learn the MTU of IPsec that follows translation.
+func (l link) service(route string) link {
 	l.client.policy = l.client.policy.and(policy{
-		"ip route add " + route + `; nft "table ip service { chain out { type nat hook output priority -100; ip daddr 10.96.0.1 dnat to ` + server + `; }; }"`,
+		"ip route add " + route + `; nft -f - <<-END
+			table ip service {
+				chain out { type nat hook output priority -100; ip daddr 10.96.0.1 dnat to $you; }
+				chain clamp { type filter hook input priority 0; tcp flags & syn == syn tcp option maxseg size set 1200; }
+			}
+		END`,
 		"ip route del " + route + "; nft delete table ip service",
 	})
 	l.busy = true
@@ -34,7 +40,7 @@ func TestRDMAGetsRoundNoPolicyBehindAVirtualAddress(t *testing.T) {
 	})
 	for where, route := range map[string]string{"remote": "10.96.0.1 via 192.0.2.254", "local": "local 10.96.0.1 dev lo src $me"} {
 		t.Run(where+", no policy", func(t *testing.T) {
-			l := link{}.service(route, "$you")
+			l := link{}.service(route)
 			r.apply(t, l)
 			r.requireRDMA(t, l, r.port)
 		})
@@ -46,13 +52,13 @@ func TestRDMAGetsRoundNoPolicyBehindAVirtualAddress(t *testing.T) {
 		}{
 			{"WireGuard", into, into, tunnelled, ""},
 			{"WireGuard at the client alone", into, policy{}, tunnelled, "server"},
-			{"IPsec", onePort, onePort, ipsec, ""},
+			{"IPsec", sends, sends, ipsec, ""},
 			{"IPsec at the client alone", sends, keysOnly, ipsec, "server"},
 			{"IPsec at the server alone", keysOnly, sends, ipsec, "client"},
 			{"an IPsec tunnel over a wider link at the client alone", sendsWider, takesWider, rdmanet.ReasonRouteUnknown, "server"},
 		} {
 			t.Run(where+", "+c.name, func(t *testing.T) {
-				l := link{client: end{policy: c.client}, server: end{policy: c.server}}.service(route, "$you")
+				l := link{client: end{policy: c.client}, server: end{policy: c.server}}.service(route)
 				r.apply(t, l)
 				client, server := r.connect(t, l, r.port)
 				assert.Equal(t, c.why, server.Code, server.Reason)
