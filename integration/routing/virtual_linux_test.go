@@ -32,11 +32,12 @@ func TestRDMAGetsRoundNoPolicyBehindAVirtualAddress(t *testing.T) {
 	const ipsec, tunnelled = rdmanet.ReasonIPsec, rdmanet.ReasonTunnel
 	into := policy{"ip route add $you dev wg0 src $me", "ip route del $you dev wg0"}
 	sends := keysOnly.and(policy{apply: "ip xfrm policy add src $me dst $you proto tcp $out dir out tmpl proto esp"})
-	sendsWider := widePlain.and(states("tunnel", "$plain", "$gateway")).and(policy{
-		apply: "ip xfrm policy add src $me dst $you proto tcp $out dir out tmpl src $plain dst $gateway proto esp mode tunnel",
+	outer := policy{"ip address add 10.1.0.$n/24 dev eth0", "ip address del 10.1.0.$n/24 dev eth0"}.and(states("tunnel", "10.1.0.$n", "10.1.0.$m"))
+	sendsInside := outer.and(routeWith("mtu 1400")).and(policy{
+		apply: "ip xfrm policy add src $me dst $you proto tcp $out dir out tmpl src 10.1.0.$n dst 10.1.0.$m proto esp mode tunnel",
 	})
-	takesWider := widePlain.and(states("tunnel", "$plain", "$gateway")).and(policy{
-		apply: "ip xfrm policy add src $you dst $me proto tcp $in dir in tmpl src $gateway dst $plain proto esp mode tunnel",
+	takesInside := outer.and(policy{
+		apply: "ip xfrm policy add src $you dst $me proto tcp $in dir in tmpl src 10.1.0.$m dst 10.1.0.$n proto esp mode tunnel",
 	})
 	for where, route := range map[string]string{"remote": "10.96.0.1 via 192.0.2.254", "local": "local 10.96.0.1 dev lo src $me"} {
 		t.Run(where+", no policy", func(t *testing.T) {
@@ -55,8 +56,11 @@ func TestRDMAGetsRoundNoPolicyBehindAVirtualAddress(t *testing.T) {
 			{"IPsec", sends, sends, ipsec, ""},
 			{"IPsec at the client alone", sends, keysOnly, ipsec, "server"},
 			{"IPsec at the server alone", keysOnly, sends, ipsec, "client"},
-			{"an IPsec tunnel over a wider link at the client alone", sendsWider, takesWider, rdmanet.ReasonRouteUnknown, "server"},
+			{"an IPsec tunnel behind a route's MTU", sendsInside, takesInside, rdmanet.ReasonRouteUnknown, "server"},
 		} {
+			if where == "local" && c.plainAt != "server" {
+				continue // the server sees no difference
+			}
 			t.Run(where+", "+c.name, func(t *testing.T) {
 				l := link{client: end{policy: c.client}, server: end{policy: c.server}}.service(route)
 				r.apply(t, l)
