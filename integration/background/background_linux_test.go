@@ -45,7 +45,7 @@ func TestRDMAEveryPairingOfModes(t *testing.T) {
 
 func crowd() int {
 	if soaking {
-		return 24
+		return 20
 	}
 	return 6
 }

@@ -195,7 +195,9 @@ func (n *node) dial(o order) error {
 		if err != nil {
 			return err
 		}
-		n.run(c, func(s *stream) error { return s.ask(rand.New(rand.NewPCG(o.Seed, uint64(i))), &n.stopping) })
+		n.run(c, func(s *stream) error {
+			return s.ask(rand.New(rand.NewPCG(o.Seed, uint64(i))), time.Duration(o.Streams)*roundPause, &n.stopping)
+		})
 	}
 	return nil
 }
@@ -218,7 +220,7 @@ func (n *node) run(c net.Conn, talk func(*stream) error) {
 // In a round the dialer sends a seed and its payload, and gets the next seed's payload.
 const (
 	leastPayload = 2 << 10
-	roundPause   = 40 * time.Millisecond
+	roundPause   = 25 * time.Millisecond // for each stream of a dial, so that a crowd leaves time for set-up
 )
 
 func payload(seed uint64) testnet.Payload {
@@ -239,8 +241,8 @@ func (s *stream) send(seed uint64) error {
 	return nil
 }
 
-func (s *stream) ask(seeds *rand.Rand, stopping *atomic.Bool) error {
-	for ; !stopping.Load(); time.Sleep(roundPause) {
+func (s *stream) ask(seeds *rand.Rand, pause time.Duration, stopping *atomic.Bool) error {
+	for ; !stopping.Load(); time.Sleep(pause) {
 		seed := seeds.Uint64()
 		if err := binary.Write(s.Conn, binary.BigEndian, seed); err != nil {
 			return err

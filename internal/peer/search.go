@@ -252,6 +252,9 @@ func (s *search) makeSession(ctx context.Context, t link.Transport, door link.Ad
 	}
 	_, err := h.findPeer(ctx)
 	if h.contact != nil {
+		// The time that it has waited for other streams' requests must not pass for the host's silence.
+		ctx, cancel := context.WithTimeout(s.ctx, s.settings.SetupTimeout)
+		defer cancel()
 		var session *link.Session
 		err = s.within(door.Namespace, func() (err error) {
 			intro := s.intro()
