@@ -153,7 +153,7 @@ func (m *Member) try() {
 		if m.made++; m.inviter != nil {
 			pause = 0
 		}
-		if m.next = time.Now().Add(pause); why != nil && lasts(why.Code) {
+		if m.next = time.Now().Add(pause); why != nil && lasts(why.Code) && !m.onlyListens(why) {
 			m.refused++
 		}
 		if why != nil && m.decided && !m.bound && !m.verified {

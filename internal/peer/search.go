@@ -103,6 +103,14 @@ func (s *search) mayBeCalled(err error) bool {
 	return err == nil || errors.Is(err, link.ErrUnused) || reason.Of(err).Code == reason.NotAllowed && len(s.settings.Destinations) == 0
 }
 
+// onlyListens reports whether a dialer's try has sent nothing, and has left its RDMA door open.
+// Such tries do not count, since it cannot see the outage that keeps its acceptor's call away.
+func (m *Member) onlyListens(why *reason.Error) bool {
+	return why.Code == reason.NotAllowed && m.own != nil && slices.ContainsFunc(m.own.doors, func(d *door) bool {
+		return d.transport.Kind() == transport.RDMA && d.whyShut.Load() == nil
+	})
+}
+
 func (s *search) within(n sock.Namespace, f func() error) (err error) {
 	if outside := n.Within(s.raw, func() { err = f() }); outside != nil {
 		return outside
