@@ -12,7 +12,7 @@ each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
 .PHONY: test test-plain compile-tests test-rdma test-quick test-oldest test-newest pin-newest
 .PHONY: soak soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos
-.PHONY: soak-return soak-crowd soak-setup soak-firewall
+.PHONY: soak-return soak-crowd soak-setup soak-firewall soak-background
 .PHONY: check vet lint cross abi light-import
 .NOTPARALLEL:
 
@@ -54,7 +54,7 @@ pin-newest:
 
 # The full-size runs. soak-scale compares times, so it wants a quiet machine.
 soak: soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos \
-	soak-return soak-crowd soak-setup soak-firewall
+	soak-return soak-crowd soak-setup soak-firewall soak-background
 
 soak-schedules:
 	go test -C integration -count 1 -v ./schedule -schedules 10000
@@ -83,6 +83,9 @@ soak-return:
 
 soak-firewall:
 	RDMANET_TEST_SOAK=1 go run ./internal/testkit/lab/rxe -v ./integration/firewall
+
+soak-background:
+	RDMANET_TEST_SOAK=1 go run ./internal/testkit/lab/rxe -v ./integration/background
 
 soak-crowd:
 	go test -C integration -count 1 -v -run '^TestACrowd' ./production -crowd 15000

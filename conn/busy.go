@@ -65,17 +65,28 @@ func (s *stream) hold(h *half, needs peer.Needs) {
 	m.held += time.Since(began)
 }
 
+// A reader that is reading has taken more than its socket's first buffer after readingAfter.
+const readingAfter, firstBuffer = 2 * time.Millisecond, 192 << 10
+
 // pace keeps a bulk writer from running far ahead of a reader on this host, for a moment in
 // which that may call. All that the socket has taken by then goes by TCP. The kernel still
-// has enough to send, so a plain reader waits no longer.
+// has enough to send, so a reader that reads waits no longer. One that does not cannot call.
 func (s *stream) pace() {
 	w := &s.wr
 	if w.meter.paced || s.member.Needs()&peer.Caller == 0 || w.counts[transport.TCP].Load() < 2*firstSend {
 		return
 	}
-	if w.meter.paced = true; !w.isHurried() && sock.LimitUnsent(s.lifeline, 0, 2*firstSend) {
-		time.AfterFunc(briefly, func() { sock.LimitUnsent(s.lifeline, 2*firstSend, 0) })
+	if w.meter.paced = true; w.isHurried() || !sock.LimitUnsent(s.lifeline, 0, 2*firstSend) {
+		return
 	}
+	lift := func() { sock.LimitUnsent(s.lifeline, 2*firstSend, 0) }
+	time.AfterFunc(readingAfter, func() {
+		if sock.ProgressOf(s.lifeline).AtLeast > s.rd.counts[transport.TCP].Load()+firstBuffer {
+			time.AfterFunc(briefly, lift)
+		} else {
+			lift()
+		}
+	})
 }
 
 // isHurried reports whether a brief wait would take much of the time until the deadline.

@@ -33,6 +33,7 @@ type tail struct {
 	backoff   time.Duration // of that
 	ended     bool          // FIN has been sent
 	endErr    error
+	endedOn   *lease // the last on which the session has been told of it
 	closedAt  time.Time
 	discarded int // bytes of input since then
 }
@@ -116,6 +117,8 @@ func (s *stream) tidy() {
 	}
 	if !w.unsafe && !w.ended && (closing || w.has(shut)) {
 		s.sendFIN()
+	} else if w.ended {
+		s.endLease() // one that has come since
 	}
 	if lingering || awaited {
 		s.retryLater()
@@ -155,6 +158,12 @@ func (s *stream) retryLater() {
 
 // sendFIN tells the session first, so that the peer can tell a half-close from an exit.
 func (s *stream) sendFIN() {
+	s.wr.ended = true
+	s.endLease()
+	s.wr.endErr = unwrapOp(s.lifeline.CloseWrite())
+}
+
+func (s *stream) endLease() {
 	w := &s.wr
 	s.mu.Lock()
 	l, written := w.lease, w.published
@@ -163,11 +172,11 @@ func (s *stream) sendFIN() {
 		written = l.written
 	}
 	s.mu.Unlock()
-	if w.ended = true; l != nil {
+	if l != nil && l != w.endedOn {
+		w.endedOn = l
 		raceRelease()
 		l.End(written)
 	}
-	w.endErr = unwrapOp(s.lifeline.CloseWrite())
 }
 
 func (s *stream) closeWrite() error {

@@ -86,7 +86,7 @@ func (a *attempt) start(ctx context.Context, raw syscall.RawConn) {
 			break
 		}
 	}
-	a.why = cmp.Or(a.why, peer.RDMAOff)
+	a.why = peer.WhyNoDoor(a.why, route, a.settings)
 }
 
 var errFastOpen = reason.New(reason.NotBusy, "TCP_FASTOPEN_CONNECT delays the connection until it has data")

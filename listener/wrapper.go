@@ -6,10 +6,12 @@ import (
 	"net"
 	"os"
 	"reflect"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/reason"
@@ -39,21 +41,39 @@ func Wrap(inner net.Listener, e *peer.Engine, s *settings.Settings) *Wrapper {
 	return w
 }
 
+// layers returns a listener, and those with the same address that it embeds, in turn.
+func layers(l net.Listener) []net.Listener {
+	const maxDepth = 16
+	all := []net.Listener{l}
+	for inner := embeddedIn(l); inner != nil && len(all) < maxDepth; inner = embeddedIn(inner) {
+		if sock.AddrPort(inner.Addr()) != sock.AddrPort(l.Addr()) {
+			break
+		}
+		all = append(all, inner)
+	}
+	return all
+}
+
+// IsServed reports whether a listener is one of this package's, or embeds one.
+func IsServed(l net.Listener) bool {
+	return slices.ContainsFunc(layers(l), func(layer net.Listener) bool {
+		switch layer.(type) {
+		case *Listener, *Wrapper:
+			return true
+		}
+		return false
+	})
+}
+
 // socketOf finds the socket of a listener, or of one that it embeds, whose namespace and
 // options decide where doors open. Embedding a net.Listener hides the method that gives it.
 func socketOf(l net.Listener) syscall.RawConn {
-	const maxDepth = 16
-	for range maxDepth {
-		if c, ok := l.(syscall.Conn); ok {
+	for _, layer := range layers(l) {
+		if c, ok := layer.(syscall.Conn); ok {
 			if raw, err := c.SyscallConn(); err == nil {
 				return raw
 			}
 		}
-		inner := embeddedIn(l)
-		if inner == nil || sock.AddrPort(inner.Addr()) != sock.AddrPort(l.Addr()) {
-			break
-		}
-		l = inner
 	}
 	return nil
 }
@@ -86,21 +106,26 @@ func (w *Wrapper) adopt(tcp *net.TCPConn) net.Conn {
 // Addr implements net.Listener.
 func (w *Wrapper) Addr() net.Addr { return w.inner.Addr() }
 
+var errEnded = reason.New(reason.Wrapped, "the connection had been used or reset when the listener returned it")
+
 // Accept implements net.Listener. It calls no method of a connection that it passes on,
 // since even the addresses of some wait for the client.
 func (w *Wrapper) Accept() (net.Conn, error) {
 	w.waiting.Add(1)
 	c, err := w.inner.Accept()
 	w.waiting.Add(-1)
+	_, ours := c.(*conn.Conn)
 	switch tcp, ok := c.(*net.TCPConn); {
 	case errors.Is(err, net.ErrClosed):
 		w.doors.Close()
-	case err != nil:
+	case err != nil, ours:
 	case !ok:
 		w.doors.Hide(reason.New(reason.Wrapped, fmt.Sprintf("the listener's connections are of the type %T", c)))
 	case sock.IsUntouched(tcp):
 		return w.adopt(tcp), nil
-	case !sock.InputOf(tcp).FIN: // one that has ended, as a health check has, shows nothing of the wrapper
+	case sock.InputOf(tcp).FIN: // it may have been reset, which shows nothing of the wrapper
+		w.ledger.Bare(tcp, errEnded)
+	default:
 		w.doors.Hide(reason.New(reason.Wrapped, fmt.Sprintf("a %T reads or writes its connections before it returns them", w.inner)))
 	}
 	return c, err

@@ -50,8 +50,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 
 // Wrap is [Wrap] with the given options. It has no use for lc.Net.
 func (lc *ListenConfig) Wrap(l net.Listener) net.Listener {
-	addr, ok := l.Addr().(*net.TCPAddr)
-	if !ok || process.Engine.Serves(addr) {
+	if _, ok := l.Addr().(*net.TCPAddr); !ok || listener.IsServed(l) {
 		return l
 	}
 	s, err := lc.Config.resolve()

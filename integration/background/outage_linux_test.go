@@ -15,7 +15,7 @@ import (
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
-// longOutage outlasts all the tries that a stream spends on a plain peer.
+// longOutage outlasts the prompt tries that a stream spends on a plain peer.
 const longOutage = 40 * time.Second
 
 // service returns a virtual address for a server's, which only the acceptor's call gets past.
@@ -127,7 +127,7 @@ func TestRDMAPlainClientsCostFewRequests(t *testing.T) {
 	if soaking {
 		busy = longOutage
 	}
-	const streams, triesOfAStream = 4, 16
+	const streams, triesOfAStream = 4, 20
 	for _, silent := range []bool{false, true} {
 		t.Run(fmt.Sprint("silent ", silent), func(t *testing.T) {
 			addr, requests := freshPort(peer.Addr()), countRequests(t, here)

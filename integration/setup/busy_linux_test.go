@@ -296,7 +296,8 @@ func TestStreamThatBeganDuringADrainGetsALinkAfterIt(t *testing.T) {
 
 func TestTriesForAPlainPeerEnd(t *testing.T) {
 	onBothFabrics(t, func(t *testing.T, r *rig) {
-		const maxTries = 16
+		const maxTries = 32
+		r.client.engine.Timing.Retry, r.server.engine.Timing.Retry = time.Millisecond, time.Millisecond
 		r.inBackground()
 		r.listen()
 		l := testnet.Plain().Listener(t)
@@ -341,4 +342,37 @@ func TestCallForAnotherConnectionWithTheSamePortIsDeclined(t *testing.T) {
 			requireExchange(t, pair[0], pair[1])
 		}
 	})
+}
+
+func TestStreamThatWasHalfClosedBeforeItsLinkReturns(t *testing.T) {
+	onBothFabrics(t, func(t *testing.T, r *rig) {
+		kind := rdmanet.Transport(r.client.Kind())
+		defer rdmanet.Resume(kind)
+		r.inBackground()
+		r.listen()
+		dialed, accepted := r.dial(r.address()), r.accept()
+		require.NoError(t, accepted.(rdmanet.Conn).CloseWrite())
+		r.requireCarried(dialed, accepted)
+		rdmanet.Drain(kind)
+		eventually(t, "it moves", func() bool { return rdmanet.Inspect(dialed).Moved && rdmanet.Inspect(accepted).Moved })
+		rdmanet.Resume(kind)
+		r.requireCarried(dialed, accepted)
+	})
+}
+
+// kept is a wrapper whose Close leaves the socket to its successor, as in a reload.
+type kept struct{ net.Listener }
+
+func (kept) Close() error { return nil }
+
+func TestSecondWrapperOfASocketTakesOver(t *testing.T) {
+	r := shmRig(t)
+	socket := testnet.Plain().Listener(t)
+	old, young := rdmanet.Wrap(kept{socket}), rdmanet.Wrap(kept{socket})
+	require.NoError(t, old.Close())
+	defer young.Close()
+	r.inBackground()
+	dialed := r.dial(socket.Addr().String())
+	require.NoError(t, dialed.(rdmanet.Conn).CloseWrite())
+	r.requireCarried(r.keep(young.Accept()), dialed)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/route"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
@@ -26,8 +27,9 @@ const (
 	// An acceptor also waits as long before it, since the dialer's call is the usual one.
 	firstTry = 2 * time.Millisecond
 	// maxTries bounds those that are refused for a lasting reason, and so what a plain peer
-	// costs. By default they are spread over 24 s. Those during an outage do not count.
-	maxTries = 16
+	// costs. Those during an outage do not count. By default the first promptTries take 24 s.
+	// The rest take a quarter of an hour, since the far end may become busy much later.
+	maxTries, promptTries = 32, 16
 	// maxAnswers bounds the calls that are answered and then lead to no marker.
 	maxAnswers = 4
 	// stillBusy is how long after the stream's last word tries go on.
@@ -149,11 +151,14 @@ func (m *Member) try() {
 	why := m.search(ctx)
 	m.engine.do(func() {
 		m.cancel, m.holding = nil, false
-		pause := min(firstTry<<min(m.made, maxTries), 2*m.engine.Timing.Retry)
+		pause := min(firstTry<<min(m.made, promptTries), 2*m.engine.Timing.Retry)
+		if late := m.refused - promptTries; late > 0 {
+			pause <<= min(late, 4)
+		}
 		if m.made++; m.inviter != nil {
 			pause = 0
 		}
-		if m.next = time.Now().Add(pause); why != nil && lasts(why.Code) && !m.onlyListens(why) {
+		if m.next = time.Now().Add(pause); why != nil && lasts(why.Code) && !m.awaitsCall(why) {
 			m.refused++
 		}
 		if why != nil && m.decided && !m.bound && !m.verified {
@@ -165,6 +170,16 @@ func (m *Member) try() {
 		} else {
 			m.rest()
 		}
+	})
+}
+
+// awaitsCall reports whether a dialer's failed try says nothing of its acceptor's call, and so
+// does not count: it has sent nothing and cannot see an outage, or the dialer could not
+// spare a descriptor for its door.
+func (m *Member) awaitsCall(why *reason.Error) bool {
+	return m.own != nil && slices.ContainsFunc(m.own.doors, func(d *door) bool {
+		shut := d.whyShut.Load()
+		return shut != nil && shut.Code == reason.Busy || shut == nil && why.Code == reason.NotAllowed && d.transport.Kind() == transport.RDMA
 	})
 }
 

@@ -72,7 +72,6 @@ func (e *Engine) Listen(socket syscall.RawConn, l Listener, s *settings.Settings
 			d.barred = reason.Of(err)
 		}
 	}
-	e.do(func() { e.listeners.put(l.Addr(), struct{}{}) })
 	for _, t := range e.Transports {
 		if !s.Transports.Has(t.Kind()) {
 			continue
@@ -88,13 +87,6 @@ func (e *Engine) Listen(socket syscall.RawConn, l Listener, s *settings.Settings
 		}
 	}
 	return d
-}
-
-// Serves reports whether a listener's address is the very value of one that has doors here,
-// as it is for a wrapper around that.
-func (e *Engine) Serves(addr *net.TCPAddr) (serves bool) {
-	e.do(func() { _, serves = e.listeners[addr] })
-	return serves
 }
 
 // Hide records that the listener's wrapper has returned a connection that cannot be taken over.
@@ -186,9 +178,7 @@ func (d *Doors) port() uint16 {
 func (d *Doors) Close() { d.engine.do(d.close) }
 
 func (d *Doors) close() {
-	if d.closed = true; d.listener != nil {
-		delete(d.engine.listeners, d.listener.Addr())
-	}
+	d.closed = true
 	d.engine.dropEarly(func(c *earlyCall) bool { return c.doors == d }, reason.NotSeen)
 	for p := range d.peers {
 		if p.users == 0 {
@@ -248,7 +238,7 @@ func (d *Doors) whyPlain(tcp *net.TCPConn, called bool) *reason.Error {
 		return why
 	}
 	if !local {
-		return RDMAOff
+		return errRDMAOff
 	}
 	return reason.SwitchedOff
 }

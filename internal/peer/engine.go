@@ -8,7 +8,6 @@ package peer
 
 import (
 	"math/rand/v2"
-	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -60,13 +59,12 @@ type Engine struct {
 	silentServers, silentClients Misses
 
 	// As a server.
-	listeners table[net.Addr, struct{}]
-	accepted  table[place, *Member]
-	callable  table[place, []*Member] // dialed ones that an acceptor may call for, by their own address
-	callers   table[caller, *Peer]
-	early     table[place, []*earlyCall]
-	waiting   int // early calls
-	lasting   table[doorKey, *Doors]
+	accepted table[place, *Member]
+	callable table[place, []*Member] // dialed ones that an acceptor may call for, by their own address
+	callers  table[caller, *Peer]
+	early    table[place, []*earlyCall]
+	waiting  int // early calls
+	lasting  table[doorKey, *Doors]
 }
 
 // place names a connection in a process that may have sockets in several networks.

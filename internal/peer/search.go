@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"syscall"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/internal/wire"
@@ -30,8 +32,8 @@ func Route(raw syscall.RawConn, source, to netip.AddrPort) (sock.Target, error) 
 	return t, err
 }
 
-// RDMAOff is the reason where no transport that is allowed leads to the peer.
-var RDMAOff = reason.New(reason.Disabled, "the peer is on another host or has no door in a folder in common, and rdma is switched off")
+// errRDMAOff is the reason where no transport that is allowed leads to the peer.
+var errRDMAOff = reason.New(reason.Disabled, "the peer is on another host or has no door in a folder in common, and rdma is switched off")
 
 // search is one try of a busy stream.
 type search struct {
@@ -86,7 +88,17 @@ func (m *Member) search(ctx context.Context) (why *reason.Error) {
 		}
 	}
 	s.openOwnDoors(useful, why)
-	return cmp.Or(why, RDMAOff)
+	return WhyNoDoor(why, s.target, m.settings)
+}
+
+// WhyNoDoor takes the reason of the best transport that was tried, or nil. Where RDMA is
+// missing, the operator more likely wonders why the folder has not served.
+func WhyNoDoor(why *reason.Error, t sock.Target, s *settings.Settings) *reason.Error {
+	why = cmp.Or(why, errRDMAOff)
+	if s.DoorDir != "" && !t.Local && slices.Contains([]reason.Code{reason.NoDevice, reason.NoLibrary, reason.StaticBuild}, why.Code) {
+		return reason.Wrap(why.Code, fmt.Sprintf("%v has no door in %s, and for RDMA", t.Addr, s.DoorDir), why)
+	}
+	return why
 }
 
 // mayLeaveHost is for a connection to an address of this host, which may be a virtual one as
@@ -101,14 +113,6 @@ func (s *search) mayLeaveHost() bool {
 // door, where the real one is next to this host.
 func (s *search) mayBeCalled(err error) bool {
 	return err == nil || errors.Is(err, link.ErrUnused) || reason.Of(err).Code == reason.NotAllowed && len(s.settings.Destinations) == 0
-}
-
-// onlyListens reports whether a dialer's try has sent nothing, and has left its RDMA door open.
-// Such tries do not count, since it cannot see the outage that keeps its acceptor's call away.
-func (m *Member) onlyListens(why *reason.Error) bool {
-	return why.Code == reason.NotAllowed && m.own != nil && slices.ContainsFunc(m.own.doors, func(d *door) bool {
-		return d.transport.Kind() == transport.RDMA && d.whyShut.Load() == nil
-	})
 }
 
 func (s *search) within(n sock.Namespace, f func() error) (err error) {

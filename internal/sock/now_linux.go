@@ -50,14 +50,23 @@ func InputOf(c *net.TCPConn) (in Input) {
 	err := poll(c, unix.POLLIN|unix.POLLRDHUP, func(fd int, found int16) {
 		if found != 0 {
 			n, _ := unix.IoctlGetInt(fd, unix.SIOCINQ)
-			if n == 1 && found&(unix.POLLRDHUP|unix.POLLERR) == unix.POLLRDHUP { // Multipath TCP counts a FIN
-				n, _, _ = unix.Recvfrom(fd, make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+			if found&(unix.POLLRDHUP|unix.POLLERR) == unix.POLLRDHUP {
+				n = dataBeforeFIN(fd, n)
 			}
 			in = Input{Data: n > 0, FIN: found&unix.POLLRDHUP != 0, Reset: found&unix.POLLERR != 0}
 		}
 	})
 	in.Reset = in.Reset || err != nil
 	return in
+}
+
+// dataBeforeFIN corrects SIOCINQ, which on Multipath TCP gives one for a FIN alone. Go's
+// listeners are of that kind by default.
+func dataBeforeFIN(fd, waiting int) int {
+	if waiting == 1 {
+		waiting, _, _ = unix.Recvfrom(fd, make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+	}
+	return max(waiting, 0)
 }
 
 // HasRoom reports whether a short write would be taken whole.
@@ -95,8 +104,7 @@ func ProgressOf(c *net.TCPConn) (p Progress) {
 	return p
 }
 
-// IsUntouched reports whether an accepted connection is open, and known to have had no byte
-// read or written.
+// IsUntouched reports whether an accepted connection is known to have had no byte read or written.
 func IsUntouched(c *net.TCPConn) (untouched bool) {
 	_ = control(c, func(fd int) {
 		// Input that comes between the looks would hide as much that has been read.
@@ -107,7 +115,10 @@ func IsUntouched(c *net.TCPConn) (untouched bool) {
 				return
 			}
 			if waiting, _ := unix.IoctlGetInt(fd, unix.SIOCINQ); waiting == before {
-				untouched = info.State == unix.BPF_TCP_ESTABLISHED && info.Bytes_received == uint64(waiting) && info.Bytes_sent == 0 && info.Notsent_bytes == 0
+				if info.State == unix.BPF_TCP_CLOSE_WAIT {
+					waiting = dataBeforeFIN(fd, waiting) + 1
+				}
+				untouched = info.State != unix.BPF_TCP_CLOSE && info.Bytes_received == uint64(waiting) && info.Bytes_sent == 0 && info.Notsent_bytes == 0
 				return
 			}
 		}

@@ -25,6 +25,7 @@ type facts struct {
 	devices   []device
 	bindings  []binding
 	memlock   settings.Size
+	doorDir   error // why no door can be opened in the folder that is set
 	trials    []trial
 }
 
@@ -46,7 +47,7 @@ func Examine(ctx context.Context) Report {
 		f.settings = &defaults // the trials report the error
 	}
 	f.devices = readDevices(f.root, os.Readlink, f.settings.Devices)
-	f.bindings = readBindings()
+	f.bindings, f.doorDir = readBindings(), tryFolder(f.settings.DoorDir)
 
 	f.trials = append(f.trials, f.try(ctx, rdmanet.TCP, ""), f.try(ctx, rdmanet.SharedMemory, ""))
 	if !f.wantsRDMA() {

@@ -2,7 +2,9 @@ package doctor
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"os"
 	"regexp"
 	"slices"
 	"strconv"
@@ -31,6 +33,21 @@ func readVariables(environ []string) []variable {
 	return found
 }
 
+// tryFolder reports why this process cannot list a folder and make files in it.
+func tryFolder(dir string) error {
+	if dir == "" {
+		return nil
+	}
+	_, err := os.ReadDir(dir)
+	if err == nil {
+		var file *os.File
+		if file, err = os.CreateTemp(dir, ".doctor"); err == nil {
+			return errors.Join(file.Close(), os.Remove(file.Name()))
+		}
+	}
+	return errors.Unwrap(err) // without the path
+}
+
 func (f *facts) checkVariables(r *Report) {
 	if len(f.variables) == 0 {
 		r.ok(Variables, "", "no RDMANET_* variable is set")
@@ -47,6 +64,9 @@ func (f *facts) checkVariables(r *Report) {
 			if distance(strings.ToUpper(v.name), near) <= maxTypos && shellWord(v.name) == v.name {
 				finding.Fix = fmt.Sprintf(`export %s="$%s"; %s`, near, v.name, finding.Fix)
 			}
+		case v.name == "RDMANET_DOOR_DIR" && f.doorDir != nil:
+			finding.Status, finding.Detail = Fail, fmt.Sprintf("no door can be opened in %q: %v", f.settings.DoorDir, f.doorDir)
+			finding.Fix = "sudo install -d -m 1777 " + shellWord(f.settings.DoorDir)
 		default:
 			finding.Status, finding.Detail, finding.Fix = OK, strconv.Quote(v.value), ""
 		}
