@@ -3,15 +3,13 @@ package verbs
 import (
 	"errors"
 	"sync/atomic"
-
-	"github.com/go-rdma/rdma/internal/atomics"
 )
 
 // lifetime decides when a native object is destroyed. Calls in flight and
 // dependent objects each hold a reference. After close no new reference is
 // given out, and whoever drops the last one destroys the object.
 type lifetime struct {
-	state   atomic.Uint64 // closedBit, plus oneReference for each reference
+	state   atomic.Int64 // closedBit, plus oneReference for each reference
 	destroy func() error
 }
 
@@ -35,7 +33,7 @@ func (l *lifetime) acquire() bool {
 
 // release drops a reference. The error is that of destroying the object.
 func (l *lifetime) release() error {
-	if l.state.Add(^uint64(oneReference-1)) == closedBit {
+	if l.state.Add(-oneReference) == closedBit {
 		return l.destroy()
 	}
 	return nil
@@ -45,7 +43,11 @@ func (l *lifetime) release() error {
 func (l *lifetime) done() { _ = l.release() }
 
 func (l *lifetime) close() error {
-	if atomics.OrUint64(&l.state, closedBit) == 0 {
+	state := l.state.Load() // Go 1.24.0 miscompiles an Or whose result is used
+	for !l.state.CompareAndSwap(state, state|closedBit) {
+		state = l.state.Load()
+	}
+	if state == 0 {
 		return l.destroy()
 	}
 	return nil
