@@ -32,6 +32,10 @@ func (s *stream) count(h *half, n int) {
 	if n == 0 {
 		return
 	}
+	if h.isOverflowing() {
+		h.overflowCount.Add(uint64(n))
+		return
+	}
 	if h.counts[transport.TCP].Add(uint64(n)); s.member.Needs()&peer.Activity == 0 {
 		return
 	}
@@ -91,9 +95,8 @@ func (s *stream) pace() {
 
 // isHurried reports whether a brief wait would take much of the time until the deadline.
 func (h *half) isHurried() bool {
-	h.deadlineMu.Lock()
-	defer h.deadlineMu.Unlock()
-	return !h.deadline.IsZero() && time.Until(h.deadline) < 4*briefly
+	left, ok := h.timeLeft()
+	return ok && left < 4*briefly
 }
 
 func (s *stream) awaitsLink(needs peer.Needs) bool {

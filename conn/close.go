@@ -131,7 +131,7 @@ func (s *stream) tidy() {
 func (s *stream) mayMeetResend() bool {
 	w := &s.wr
 	most := int(s.rd.resendable.Load())
-	return most > 0 && w.discarded <= most && w.counts[transport.TCP].Load() > 0 &&
+	return most > 0 && w.discarded <= most && w.counts[transport.TCP].Load()+w.overflowCount.Load() > 0 &&
 		sock.HealthOf(s.lifeline).Unacked > 0 && !sock.InputOf(s.lifeline).FIN
 }
 
@@ -290,8 +290,10 @@ func (s *stream) letGo() {
 	if w.unsafe = false; w.retry != nil {
 		w.retry.Stop()
 	}
-	if w.trim.timer != nil {
-		w.trim.timer.Stop()
+	for _, timer := range [...]*time.Timer{w.pages.timer, w.stall.timer} {
+		if timer != nil {
+			timer.Stop()
+		}
 	}
 	s.Changed()
 	if s.rd.lent.Load() != nil {

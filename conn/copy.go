@@ -60,6 +60,7 @@ func (d sender) Space() []byte {
 	if w.lease == nil || w.load() != 0 || !d.s.refreshCredit() {
 		return nil
 	}
+	d.s.rewindIfEmpty()
 	space := w.ring.Space().In(w.lease.Out)
 	return space[:min(len(space), 2*w.lease.Chunk)]
 }

@@ -25,28 +25,32 @@ const (
 	broken                    // writing: the stream has been reset
 	gone                      // writing: Close has let go of the socket
 
-	// These two are lowered by whoever acts on them.
+	// These three are lowered by whoever acts on them.
 	changed    // the path state, a lease or the member has changed
 	inputReady // reading: the lifeline has input, or has ended
+	clockFired // writing: the stall clock's time is up
 )
 
 // half is what the reading and the writing side have in common: flags, a deadline, and
 // a way to wait for the peer.
 type half struct {
-	flags  atomic.Uint32
-	parked atomic.Bool
-	counts [transport.Count]atomic.Uint64 // bytes so far, for statistics
+	flags         atomic.Uint32
+	parked        atomic.Bool
+	counts        [transport.Count]atomic.Uint64 // bytes so far, for statistics
+	overflowCount atomic.Uint64                  // those that have overflowed are only here
 
 	// The turn guards these.
-	lease   *lease // of the run in progress
-	waker   link.Waker
-	spinner spin.Waiter
-	meter   meter
-	watcher *sock.Watcher // reading: armed before a sleep on a ring
-	seen    flags
-	untidy  bool // a call has lowered changed, and left the chores
-	counter link.Counter
-	until   ringbuf.Pos
+	lease      *lease      // of the run in progress
+	start      ringbuf.Pos // of that run
+	overflowed *lease      // of the last run, if the bytes since may have overflowed
+	waker      link.Waker
+	spinner    spin.Waiter
+	meter      meter
+	watcher    *sock.Watcher // reading: armed before a sleep on a ring
+	seen       flags
+	untidy     bool // a call has lowered changed, and left the chores
+	counter    link.Counter
+	until      ringbuf.Pos
 
 	deadlineMu     sync.Mutex
 	deadline       time.Time
@@ -191,6 +195,13 @@ func (h *half) applyDeadline() {
 	if h.has(expired) {
 		h.lower(expired)
 	}
+}
+
+// timeLeft returns the time until the deadline, if there is one.
+func (h *half) timeLeft() (left time.Duration, ok bool) {
+	h.deadlineMu.Lock()
+	defer h.deadlineMu.Unlock()
+	return time.Until(h.deadline), !h.deadline.IsZero()
 }
 
 func (h *half) timerFired() {

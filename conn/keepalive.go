@@ -134,7 +134,7 @@ func (s *stream) stopChecking() {
 type byteCounts struct{ byTCP, byLinks uint64 }
 
 func (s *stream) byteCounts() (c byteCounts) {
-	for kind, traffic := range s.Traffic() {
+	for kind, traffic := range s.Traffic().By {
 		if transport.Kind(kind) == transport.TCP {
 			c.byTCP += traffic.Read + traffic.Written
 		} else {

@@ -26,7 +26,9 @@ type reader struct {
 	onRing     atomic.Bool           // lease is set
 	resendable atomic.Int64          // the most that the peer may send again, after a run on RDMA
 	lent       atomic.Pointer[lease] // whose ring a copy is writing from
-	giveUpAt   time.Time             // on the session, once the lifeline has ended during this run
+	overflows  bool                  // the run in progress ends at end
+	end        ringbuf.Pos
+	giveUpAt   time.Time // on the session, once the lifeline has ended during this run
 
 	_ [64]byte // keeps the writer's fields off these cache lines
 }
@@ -141,10 +143,15 @@ func (s *stream) ringData() (data []byte, over bool) {
 	}
 	state := l.State() // before the position, which is final once the link has stopped
 	err := r.ring.Arrive(l.arrived())
+	if l.InOrigin != nil { // after the position, for whose bytes it holds
+		r.ring.SetOrigin(ringbuf.Pos(l.InOrigin.Load()))
+	}
 	switch span = r.ring.Data(); {
 	case span.Length > 0:
 		return span.In(l.In), false
 	case err != nil:
+	case r.overflows && r.ring.Consumed() >= r.end:
+		return nil, true
 	case state&peer.PeerEnded != 0 && r.ring.Consumed() >= l.Final():
 		return nil, true
 	case state&peer.Stopped == 0:
@@ -173,7 +180,7 @@ func (s *stream) consume(n int) {
 func (s *stream) beginReadRun() {
 	r := &s.rd
 	s.mu.Lock()
-	l, holding := s.find(s.path.Reader.Run()), s.path.Reader.Holding()
+	l := s.find(s.path.Reader.Run())
 	if l == nil || l.reading != unused {
 		s.path.Reader.EndRun(0)
 		s.mu.Unlock()
@@ -181,23 +188,29 @@ func (s *stream) beginReadRun() {
 	}
 	l.reading = inUse
 	s.mu.Unlock()
-	r.lease, r.ring, r.giveUpAt, r.watcher = l, ringbuf.NewReader(l.Size(), l.InStart), time.Time{}, &s.watcher
+	r.lease, r.ring, r.giveUpAt, r.watcher = l, ringbuf.NewReader(l.Size(), l.read), time.Time{}, &s.watcher
+	r.start, r.overflows, r.overflowed = l.read, false, nil
 	if r.onRing.Store(true); !l.Direct() {
 		r.resendable.Store(int64(len(l.In) + wire.RecordSize))
 	}
 	r.setOnSocket(false)
-	if holding {
-		l.Fail(errPeerMoved, false)
-	}
+	s.findRunEnd()
 }
 
 func (s *stream) endReadRun() {
 	r := &s.rd
 	raceAcquire()
+	l := r.lease
 	s.mu.Lock()
-	s.path.Reader.EndRun(uint64(r.ring.Consumed() - r.lease.InStart))
-	r.lease.reading = finished
+	s.path.Reader.EndRun(uint64(r.ring.Consumed() - r.start))
+	if l.read, l.reading = r.ring.Consumed(), finished; r.overflows {
+		l.reading = unused
+	}
 	s.mu.Unlock()
+	// Bytes that follow the peer's close on a sound link have overflowed too.
+	if r.overflowed = l; r.overflows {
+		l.Resume()
+	}
 	r.lease = nil
 	r.onRing.Store(false)
 	r.setOnSocket(true)
@@ -210,14 +223,19 @@ var (
 )
 
 // lookAtLifeline acts on input that comes during a run on a link. A record there means
-// that the writer has left the link, and a reset that it is gone. After a FIN the session
+// that the run has ended, and a reset that the writer is gone. After a FIN the session
 // says where the ring ends, unless the writer has exited. Stopping the link makes the
 // ring's end certain in every case.
 func (s *stream) lookAtLifeline() {
 	r := &s.rd
 	switch in := sock.InputOf(s.lifeline); {
+	case r.overflows:
 	case in.Data:
-		r.lease.Fail(errPeerMoved, false)
+		s.mu.Lock()
+		room := s.path.Reader.Spare()
+		s.mu.Unlock()
+		_, _, _ = s.readSocket(room, false, false)
+		s.findRunEnd()
 	case !in.FIN && !in.Reset:
 	case r.giveUpAt.IsZero():
 		patience := s.patience()

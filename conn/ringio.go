@@ -19,6 +19,7 @@ type lender struct{ c *Conn }
 func (l lender) Reserve() ([]byte, error) {
 	s := l.c.s
 	s.wr.enter()
+	s.rewindIfEmpty()
 	space, err := s.awaitSpace(1)
 	if space != nil {
 		return space[:min(len(space), s.wr.lease.Chunk)], nil
@@ -102,6 +103,7 @@ func (p *poller) TryWrite(head, body []byte) bool {
 	if w.busy || w.lease == nil || w.load() != 0 {
 		return false
 	}
+	s.rewindIfEmpty()
 	end := w.ring.Written() + ringbuf.Pos(len(head)+len(body))
 	if size := ringbuf.Pos(len(w.lease.Out)); end > w.ring.Credited()+size {
 		if w.ring.Credit(w.lease.Position(link.Credit)) != nil || end > w.ring.Credited()+size {
@@ -143,7 +145,7 @@ func (p *poller) Claim() *link.Link {
 	if l == nil || l.Has(peer.Over) {
 		return nil
 	}
-	if l.OpenCard != nil {
+	if l.claimed.Store(true); l.OpenCard != nil {
 		l.Dedicate()
 	}
 	return l.Link

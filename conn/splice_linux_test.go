@@ -155,7 +155,7 @@ func feed(t *testing.T, w io.WriteCloser, payload testnet.Payload) {
 }
 
 func trafficOf(c net.Conn, kind transport.Kind) (read, written int) {
-	traffic := c.(*conn.Conn).Stream().Traffic()[kind]
+	traffic := c.(*conn.Conn).Stream().Traffic().By[kind]
 	return int(traffic.Read), int(traffic.Written)
 }
 

@@ -16,7 +16,6 @@ import (
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
-	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
 )
@@ -56,8 +55,8 @@ type stream struct {
 type use uint8
 
 const (
-	unused use = iota
-	inUse      // its run is in progress, and only its turn can end that
+	unused use = iota // no run is in progress, and one may come
+	inUse             // its run is in progress, and only its turn can end that
 	finished
 )
 
@@ -65,7 +64,9 @@ const (
 type lease struct {
 	*peer.Lease
 	reading, writing use
-	written          ringbuf.Pos
+	read, written    ringbuf.Pos // by its runs that have ended
+	overflows        uint32      // of the writer
+	claimed          atomic.Bool // for one-sided access, which needs every byte to take the ring
 }
 
 // maxLeases bounds the rings that a stream holds for a program that does not read.
@@ -85,15 +86,16 @@ func (s *stream) Attach(l *peer.Lease) bool {
 	if len(s.leases) == maxLeases {
 		return false
 	}
-	s.leases = append(s.leases, &lease{Lease: l, written: l.OutStart})
+	s.leases = append(s.leases, &lease{Lease: l, read: l.InStart, written: l.OutStart})
 	linkedStreams.add(s)
 	return true
 }
 
 // Traffic implements [peer.Stream].
-func (s *stream) Traffic() (all [transport.Count]ledger.Traffic) {
-	for kind := range all {
-		all[kind] = ledger.Traffic{Read: s.rd.counts[kind].Load(), Written: s.wr.counts[kind].Load()}
+func (s *stream) Traffic() (all ledger.Ways) {
+	all.Overflow = ledger.Traffic{Read: s.rd.overflowCount.Load(), Written: s.wr.overflowCount.Load()}
+	for kind := range all.By {
+		all.By[kind] = ledger.Traffic{Read: s.rd.counts[kind].Load(), Written: s.wr.counts[kind].Load()}
 	}
 	return all
 }
@@ -142,12 +144,12 @@ func (s *stream) releaseLeases() {
 	}
 }
 
-// isEmpty reports whether the peer has put nothing into the lease's ring, and never will.
+// isEmpty reports whether the lease's ring has nothing more to read, and never will.
 func (l *lease) isEmpty(state peer.LeaseState) bool {
 	if state&peer.PeerEnded != 0 {
-		return state&peer.Over != 0 && l.Final() == l.InStart
+		return state&peer.Over != 0 && l.Final() == l.read
 	}
-	return state&peer.Stopped != 0 && l.arrived() <= l.InStart && !l.Broken()
+	return state&peer.Stopped != 0 && l.arrived() <= l.read && !l.Broken()
 }
 
 // find returns a lease that has not been released. The caller holds mu.
@@ -161,7 +163,7 @@ func (s *stream) find(id wire.LeaseID) *lease {
 // writable returns the lease that the next run can go to. The caller holds mu.
 func (s *stream) writable() *lease {
 	if n := len(s.leases); n > 0 {
-		if l := s.leases[n-1]; l.writing == unused && l.State()&(peer.Ready|peer.Over) == peer.Ready {
+		if l := s.leases[n-1]; l.isWritable() {
 			return l
 		}
 	}

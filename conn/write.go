@@ -32,7 +32,8 @@ type writer struct {
 	onRing    atomic.Bool // lease is set
 	published ringbuf.Pos
 	confirmed ringbuf.Pos
-	trim      trimmer
+	pages     pages
+	stall     stallClock
 
 	paused     bool        // a Write has waited for the first link
 	owes       bool        // as the path state has it
@@ -109,6 +110,7 @@ func (s *stream) fill(p []byte) (n int, err error) {
 	if len(p) == 0 {
 		return 0, s.writeNothing()
 	}
+	s.rewindIfEmpty()
 	for n < len(p) && err == nil {
 		var space []byte
 		if w.lease == nil {
@@ -158,6 +160,10 @@ func (s *stream) awaitSpace(want int) ([]byte, error) {
 			if err := f.writeError(); err != nil {
 				return nil, err
 			}
+			if f&clockFired != 0 {
+				w.lower(clockFired)
+				w.stall.running = false
+			}
 			s.reviewRun()
 			continue
 		}
@@ -165,7 +171,10 @@ func (s *stream) awaitSpace(want int) ([]byte, error) {
 			return span.In(w.lease.Out), nil
 		}
 		if s.refreshCredit() && w.ring.Space().Length == 0 {
-			s.publish()
+			if s.publish(); s.isStalled() {
+				s.overflow()
+				break
+			}
 			w.wait(f, link.Credit, w.ring.Credited()+ringbuf.Pos(min(max(want, minWait), len(w.lease.Out)/4)))
 		}
 	}
@@ -202,7 +211,7 @@ func (s *stream) publish() {
 	w.counts[w.lease.Transport].Add(uint64(written - w.published))
 	if w.published = written; confirmed {
 		w.confirmed = written
-		if !w.trim.armed && written-w.trim.at > trimAfter {
+		if w.needsTrim() {
 			s.armTrim(trimDelay)
 		}
 	}
@@ -216,8 +225,14 @@ func (s *stream) beginWriteRun(id wire.LeaseID) {
 		w.vainRecord = true
 		return
 	}
-	l.writing, w.lease, w.ring = inUse, l, ringbuf.NewWriter(l.Size(), l.OutStart)
-	w.published, w.confirmed, w.trim.at = l.OutStart, l.OutStart, l.OutStart
+	l.writing, w.lease, w.ring = inUse, l, ringbuf.NewWriter(l.Size(), l.written)
+	w.start, w.published, w.confirmed = l.written, l.written, l.written
+	w.overflowed, w.stall.started = nil, false
+	// The reader has read all that came before, from this stream or the last.
+	if w.pages.seen, w.pages.nextLook = l.written, l.written+rewindEvery; l.OutOrigin != nil {
+		w.ring.Rewind()
+		l.OutOrigin.Store(uint64(l.written))
+	}
 	w.onRing.Store(true)
 }
 
@@ -240,15 +255,15 @@ func (s *stream) endWriteRun() {
 		l.Fail(errUnconfirmed, false)
 		s.isConfirmed()
 		for pos := max(w.confirmed, w.ring.Credited()); pos < written; {
-			part := l.Size().Span(pos, written).In(l.Out)
+			part := w.ring.Span(pos, written).In(l.Out)
 			again, pos = append(again, part...), pos+ringbuf.Pos(len(part))
 		}
 	}
 	s.mu.Lock()
-	s.path.Writer.EndRun(uint64(written-l.OutStart), again)
+	s.path.Writer.EndRun(uint64(written-w.start), again)
 	l.writing, l.written, w.owes = finished, written, s.path.Writer.Owes()
 	s.mu.Unlock()
-	w.lease, w.vainRecord = nil, written == l.OutStart
+	w.lease, w.vainRecord = nil, written == w.start
 	w.onRing.Store(false)
 	w.setOnSocket(true)
 	s.releaseLeases()

@@ -16,6 +16,9 @@ import (
 type Statistics struct {
 	// Transports has an entry for each transport.
 	Transports map[Transport]TransportStatistics
+	// OverflowRead and OverflowWritten count the bytes that have gone by TCP because their
+	// ring was full and nobody read it. They are not among any transport's.
+	OverflowRead, OverflowWritten uint64
 	// Fallbacks counts the connections that began on TCP, by reason.
 	Fallbacks map[ReasonCode]uint64
 	// Moves counts the connections that moved to TCP, by reason.
@@ -54,6 +57,7 @@ func Stats() Statistics {
 	s := Statistics{
 		Transports: map[Transport]TransportStatistics{},
 		Fallbacks:  byCode(totals.Fallbacks), Moves: byCode(totals.Moves),
+		OverflowRead: totals.Overflow.Read, OverflowWritten: totals.Overflow.Written,
 		TotalStall: totals.Stall, LongestStall: totals.LongestStall,
 		PinnedBytes: int64(used), PinnedLimit: int64(limit),
 	}

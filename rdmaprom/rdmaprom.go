@@ -22,6 +22,7 @@ var (
 	open         = describe("connections", "Open connections, by the transport that they are on.", "transport")
 	read         = describe("read_bytes_total", "Bytes read, by the way that they took.", "transport")
 	written      = describe("written_bytes_total", "Bytes written, by the way that they took.", "transport")
+	overflowed   = describe("overflow_bytes_total", "Bytes that went by TCP because their ring was full and nobody read it.", "direction")
 	fallbacks    = describe("fallbacks_total", "Connections that began on TCP.", "reason")
 	moves        = describe("moves_total", "Connections that moved to TCP.", "reason")
 	upgrades     = describe("upgrades_total", "Connections that began on TCP and have come to the transport.", "transport")
@@ -39,7 +40,7 @@ func NewCollector() prometheus.Collector { return collector{} }
 type collector struct{}
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
-	for _, d := range []*prometheus.Desc{opened, open, read, written, fallbacks, moves, upgrades, returns, stall, longestStall, pinned, pinnedLimit, shutDoors} {
+	for _, d := range []*prometheus.Desc{opened, open, read, written, overflowed, fallbacks, moves, upgrades, returns, stall, longestStall, pinned, pinnedLimit, shutDoors} {
 		out <- d
 	}
 }
@@ -60,6 +61,8 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 		counter(read, float64(t.BytesRead), transport.String())
 		counter(written, float64(t.BytesWritten), transport.String())
 	}
+	counter(overflowed, float64(s.OverflowRead), "read")
+	counter(overflowed, float64(s.OverflowWritten), "written")
 	// Counters start at zero, or rate() would miss their first event.
 	for _, code := range reason.Codes() {
 		counter(fallbacks, float64(s.Fallbacks[rdmanet.ReasonCode(code)]), string(code))

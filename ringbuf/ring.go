@@ -50,6 +50,7 @@ type Writer struct {
 	size     Size
 	written  Pos
 	credited Pos
+	origin   Pos // whose byte lies at the start of the memory
 }
 
 // NewWriter returns the sending end of a ring whose next byte is at start. What
@@ -65,7 +66,26 @@ func (w *Writer) Written() Pos { return w.written }
 func (w *Writer) Credited() Pos { return w.credited }
 
 // Space returns where the next bytes go. It is empty when the ring is full.
-func (w *Writer) Space() Span { return w.size.Span(w.written, w.credited+Pos(w.size)) }
+func (w *Writer) Space() Span { return w.Span(w.written, w.credited+Pos(w.size)) }
+
+// Span is [Size.Span] for bytes that have been written since the last Rewind.
+func (w *Writer) Span(from, to Pos) Span { return w.size.Span(from-w.origin, to-w.origin) }
+
+// IsEmpty reports whether the peer is known to have read all.
+func (w *Writer) IsEmpty() bool { return w.credited == w.written }
+
+// Rewind has the next byte of an empty ring go to the start of its memory. The reader must
+// be given that position as its origin.
+func (w *Writer) Rewind() { w.origin = w.written }
+
+// Reach returns how far into the memory the bytes go that have been written since the last
+// Rewind, or zero if there are none past a position.
+func (w *Writer) Reach(since Pos) int {
+	if w.written <= since {
+		return 0
+	}
+	return int(min(w.written-w.origin, Pos(w.size)))
+}
 
 // Advance records that the first n bytes of Space have been filled.
 func (w *Writer) Advance(n int) { w.written += Pos(n) }
@@ -84,6 +104,7 @@ type Reader struct {
 	size    Size
 	read    Pos
 	arrived Pos
+	origin  Pos
 }
 
 // NewReader returns the receiving end of a ring whose next byte is at start.
@@ -96,7 +117,10 @@ func (r *Reader) Consumed() Pos { return r.read }
 func (r *Reader) Arrived() Pos { return r.arrived }
 
 // Data returns where the next bytes lie. It is empty when the ring is.
-func (r *Reader) Data() Span { return r.size.Span(r.read, r.arrived) }
+func (r *Reader) Data() Span { return r.size.Span(r.read-r.origin, r.arrived-r.origin) }
+
+// SetOrigin takes the position of the writer's last Rewind. Any value is safe.
+func (r *Reader) SetOrigin(origin Pos) { r.origin = origin }
 
 // Advance records that the first n bytes of Data have been read.
 func (r *Reader) Advance(n int) { r.read += Pos(n) }

@@ -30,13 +30,6 @@ var differences = []difference{
 			return r.network.transport == rdmanet.RDMA && c.Op.reads() && got.Kind == kindReset && peer.exited && peer.writeTimedOut
 		},
 	},
-	{
-		name:   "shallow buffer",
-		reason: "A write waits once the ring is full, and credit comes back in batches.",
-		blocks: func(r *run, c *call) bool {
-			return c.Op.writes() && c.backlog > r.ring/2 && r.waitsOnlyForRoom(c)
-		},
-	},
 }
 
 func (r *run) known(applies func(difference) bool) string {

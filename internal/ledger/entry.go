@@ -30,10 +30,18 @@ type Status struct {
 // Traffic counts the bytes that an application has read and written.
 type Traffic struct{ Read, Written uint64 }
 
+// Ways is a stream's traffic by the way that it took.
+type Ways struct {
+	By [transport.Count]Traffic
+	// Overflow has gone by TCP while the stream had a link, whose ring was full.
+	Overflow Traffic
+}
+
+func (t *Traffic) add(more Traffic) { t.Read, t.Written = t.Read+more.Read, t.Written+more.Written }
+
 // Stream is an open connection.
 type Stream interface {
-	// Traffic is by the way that the bytes took.
-	Traffic() [transport.Count]Traffic
+	Traffic() Ways
 	// Drain starts to move the stream to TCP if it is on the transport.
 	Drain(transport.Kind)
 }

@@ -119,6 +119,7 @@ func (l *Ledger) Hidden(local net.Addr) *reason.Error {
 // Totals are the sums since the process began.
 type Totals struct {
 	Transports          [transport.Count]TransportTotals
+	Overflow            Traffic
 	Fallbacks, Moves    map[reason.Code]uint64
 	Stall, LongestStall time.Duration
 	ShutDoors           map[Door]*reason.Error
@@ -132,9 +133,10 @@ type TransportTotals struct {
 }
 
 func (t *Totals) add(s Stream) {
-	for kind, traffic := range s.Traffic() {
-		t.Transports[kind].Read += traffic.Read
-		t.Transports[kind].Written += traffic.Written
+	ways := s.Traffic()
+	t.Overflow.add(ways.Overflow)
+	for kind, traffic := range ways.By {
+		t.Transports[kind].add(traffic)
 	}
 }
 

@@ -5,6 +5,7 @@
 package link
 
 import (
+	"sync/atomic"
 	"time"
 
 	"github.com/go-rdma/rdma/internal/link/rc"
@@ -50,6 +51,9 @@ type Link struct {
 	// Trim is set if Out is the peer's In. It gives the pages of one of the two rings
 	// back to the system, and is called when that ring is empty and nobody writes to it.
 	Trim func(ring []byte)
+	// OutOrigin and InOrigin are set with Trim. Each holds the position whose byte lies at
+	// the start of its ring. A writer changes it only while the ring is empty.
+	OutOrigin, InOrigin *atomic.Uint64
 	// OpenFiles is set on shared memory.
 	OpenFiles func() Files
 	// OpenCard is set on RDMA. It is called once, and returns nil if the link has

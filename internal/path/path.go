@@ -17,7 +17,7 @@ import "github.com/go-rdma/rdma/internal/wire"
 //	Armed     behind the marker           Sent a part of the marker    Framed
 //	                                      MarkAlone                    Framed
 //	Framed    behind a record             Sent all of a link record    OnLink
-//	OnLink    into the ring               EndRun                       Framed
+//	OnLink    into the ring               EndRun, Overflow             Framed
 //
 // The reader's:
 //

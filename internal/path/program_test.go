@@ -214,7 +214,7 @@ func (e *end) readRing() {
 		return
 	}
 	l := &e.w.links[id]
-	l.stopped = l.stopped || e.Reader.Holding() || e.Reader.HasEnded()
+	l.stopped = l.stopped || len(e.Reader.held) > 0 || e.Reader.HasEnded()
 	switch r := &l.rings[e.peer.side]; {
 	case r.read < r.arrived:
 		n := min(e.wanted(), r.arrived-r.read)
@@ -236,7 +236,7 @@ func (e *end) atEOF() {
 		e.must(e.peer.halfClosed || e.peer.closing, "EOF comes only when the peer has ended")
 		e.must(e.got >= e.peer.counted, "EOF comes after every byte")
 		e.note(cleanEOF, e.got > 0)
-		e.note(eofInRecord, e.Reader.left > 0 || e.Reader.Holding())
+		e.note(eofInRecord, e.Reader.left > 0 || len(e.Reader.held) > 0)
 	}
 }
 

@@ -120,9 +120,27 @@ func (r *Reader) HasEnded() bool { return r.ended }
 // Err returns the cause of the step Reset.
 func (r *Reader) Err() error { return r.err }
 
-// Holding reports whether bytes from the lifeline wait here. During a run on a link
-// they are the next record, so the writer has left that link.
-func (r *Reader) Holding() bool { return len(r.held) > 0 }
+// RunEnd is what the lifeline has said so far of a run on a link.
+type RunEnd uint8
+
+// What it may have said.
+const (
+	GoesOn     RunEnd = iota // nothing, or only a part of a record
+	Overflowed               // the run has a known length, and its link is sound
+	Left                     // the writer has left the link, whose ring shows the length once it has stopped
+)
+
+// RunEnd looks at the record that is held during a run on a link. length is valid with Overflowed.
+func (r *Reader) RunEnd() (end RunEnd, length uint64) {
+	if len(r.held) < wire.RecordSize {
+		return GoesOn, 0
+	}
+	record, err := wire.ParseRecord((*[wire.RecordSize]byte)(r.held))
+	if err != nil || !record.Overflow || record.Offset < r.offset {
+		return Left, 0
+	}
+	return Overflowed, uint64(record.Offset - r.offset)
+}
 
 // Next looks at what is held, and returns the next step.
 func (r *Reader) Next() Step {

@@ -26,6 +26,8 @@ type Writer struct {
 	left int          // payload that the last data record still lacks
 	run  wire.LeaseID // named by the last link record, which may be in owed
 
+	overflowed bool // and no record has said so yet
+
 	sending bool
 	record  wire.Record // that this send adds behind owed, if any
 	added   int         // its bytes, and the marker's
@@ -103,7 +105,7 @@ func (w *Writer) Begin(n int, lease wire.LeaseID) (prefix []byte, payload int) {
 	case lease != 0:
 		w.record = wire.Record{Offset: w.offset, Lease: lease}
 	default:
-		w.record = wire.Record{Offset: w.offset, Length: n}
+		w.record = wire.Record{Offset: w.offset, Length: n, Overflow: w.overflowed}
 	}
 	before := len(w.owed)
 	if w.state == Armed {
@@ -124,7 +126,7 @@ func (w *Writer) Sent(n int, payload []byte) int {
 		if w.state == Armed {
 			w.state, w.due = Framed, wire.MarkerSize
 		}
-		w.left, w.run = w.record.Length, w.record.Lease
+		w.left, w.run, w.overflowed = w.record.Length, w.record.Lease, false
 	}
 	paid := min(n, len(w.owed))
 	n, w.due = n-paid, max(0, w.due-paid)
@@ -149,6 +151,12 @@ func (w *Writer) Sent(n int, payload []byte) int {
 
 // Run returns the lease of the run in progress.
 func (w *Writer) Run() wire.LeaseID { return w.run }
+
+// Overflow ends a run of n bytes that have all arrived, on a link that stays sound.
+func (w *Writer) Overflow(n uint64) {
+	w.EndRun(n, nil)
+	w.overflowed = true
+}
 
 // EndRun ends a run that has put n bytes into its ring. unconfirmed holds the last of
 // them, which may not have arrived, and which the writer then owes to the lifeline.

@@ -38,9 +38,10 @@ type Lease struct {
 	// OutStart and InStart are the positions at which its two rings begin.
 	OutStart, InStart ringbuf.Pos
 
-	state  atomic.Uint32
-	final  atomic.Uint64
-	broken atomic.Bool
+	state   atomic.Uint32
+	final   atomic.Uint64
+	broken  atomic.Bool
+	resumes atomic.Uint32
 
 	link      *pooledLink
 	member    *Member
@@ -61,6 +62,12 @@ func (l *Lease) Final() ringbuf.Pos { return ringbuf.Pos(l.final.Load()) }
 
 // Broken reports whether the link stopped because the peer broke its protocol.
 func (l *Lease) Broken() bool { return l.broken.Load() }
+
+// Resumes returns how many times the peer has read up to an overflow.
+func (l *Lease) Resumes() uint32 { return l.resumes.Load() }
+
+// Resume tells the peer that this side has, so that its writer may use the ring again.
+func (l *Lease) Resume() { l.tell(wire.Resume, 0) }
 
 func (l *Lease) raise(s LeaseState) {
 	l.state.Or(uint32(s))
@@ -134,6 +141,10 @@ func (l *Lease) onMessage(message wire.Message) bool {
 		}
 		return l.link.peer.isServer()
 	}
+	if message.Kind == wire.Resume {
+		l.resumes.Add(1)
+		return true
+	}
 	final := ringbuf.Pos(message.Position)
 	if final < l.InStart || l.Has(PeerReleased) || l.Has(PeerEnded) && final != l.Final() {
 		return false
@@ -158,10 +169,13 @@ func (l *Lease) onMessage(message wire.Message) bool {
 }
 
 // End tells the peer that the stream is half closed, with all confirmed up to written.
-func (l *Lease) End(written ringbuf.Pos) {
+func (l *Lease) End(written ringbuf.Pos) { l.tell(wire.End, written) }
+
+// tell says nothing after Release, since the link may be another stream's.
+func (l *Lease) tell(kind wire.Kind, pos ringbuf.Pos) {
 	l.link.peer.engine.do(func() {
 		if !l.link.dead && !l.released {
-			l.link.peer.send(wire.Message{Kind: wire.End, Link: l.link.id, Serial: uint32(l.ID), Position: uint64(written)})
+			l.link.peer.send(wire.Message{Kind: kind, Link: l.link.id, Serial: uint32(l.ID), Position: uint64(pos)})
 		}
 	})
 }
@@ -220,11 +234,13 @@ func (l *Lease) recycle() {
 // minTrim is the least for which giving pages back costs less than clearing them.
 const minTrim = 64 << 10
 
-// wipe removes a stream's bytes from a ring.
+// wipe removes a stream's bytes from a ring. On shared memory they begin at its start.
 func (l *Lease) wipe(ring []byte, from, to ringbuf.Pos) {
-	if l.Direct() && to-from >= minTrim {
-		l.Trim(ring)
-		return
+	if l.Direct() {
+		if from, to = 0, to-from; to >= minTrim {
+			l.Trim(ring)
+			return
+		}
 	}
 	for from = to - min(to-from, ringbuf.Pos(len(ring))); from < to; {
 		part := l.Size().Span(from, to).In(ring)

@@ -27,7 +27,7 @@ type Stream interface {
 	Attach(*Lease) bool
 	// Changed has the stream look at its path state, its leases and its member.
 	Changed()
-	Traffic() [transport.Count]ledger.Traffic
+	Traffic() ledger.Ways
 }
 
 // Needs is what a member asks of its stream.
@@ -210,7 +210,7 @@ func (m *Member) changed() {
 }
 
 // Traffic implements [ledger.Stream].
-func (m *Member) Traffic() [transport.Count]ledger.Traffic { return m.stream.Traffic() }
+func (m *Member) Traffic() ledger.Ways { return m.stream.Traffic() }
 
 // Drain implements [ledger.Stream].
 func (m *Member) Drain(kind transport.Kind) {

@@ -185,7 +185,7 @@ func (p *Peer) dispatch(m wire.Message) bool {
 		if member := p.members[m.Call]; member != nil {
 			member.onMarkerStep(m)
 		}
-	case wire.Offer, wire.Joined, wire.Lease, wire.Leased, wire.End, wire.Release, wire.Drop:
+	case wire.Offer, wire.Joined, wire.Lease, wire.Leased, wire.Resume, wire.End, wire.Release, wire.Drop:
 		return p.onLinkMessage(m)
 	case wire.Ping:
 		p.idleSince = time.Now()

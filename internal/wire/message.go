@@ -61,6 +61,8 @@ const (
 	Lease
 	// Leased says that the client's stream has it. Link, Serial.
 	Leased
+	// Resume says that the sender has read the link up to an overflow. Link, Serial.
+	Resume
 	// End says that the sender's stream is half closed, at a position of the link.
 	// Link, Serial, Position.
 	End

@@ -27,6 +27,8 @@ type Record struct {
 	Offset Offset
 	Length int     // of a data record, whose bytes follow on the lifeline
 	Lease  LeaseID // of a link record, and otherwise zero
+	// Overflow says of a data record that the run before it ends at Offset, on a sound link.
+	Overflow bool
 }
 
 // RecordSize is the length of a record without its data.
@@ -36,8 +38,9 @@ const RecordSize = 16
 const MaxRecord = 64 << 20
 
 const (
-	dataRecord = 1
-	linkRecord = 2
+	dataRecord     = 1
+	linkRecord     = 2
+	overflowRecord = 3
 )
 
 // Append appends the record's bytes.
@@ -45,6 +48,8 @@ func (r Record) Append(b []byte) []byte {
 	kind, value := byte(dataRecord), uint32(r.Length)
 	if r.Lease != 0 {
 		kind, value = linkRecord, uint32(r.Lease)
+	} else if r.Overflow {
+		kind = overflowRecord
 	}
 	return order.AppendUint64(order.AppendUint32(append(b, kind, 0, 0, 0), value), uint64(r.Offset))
 }
@@ -53,8 +58,8 @@ func (r Record) Append(b []byte) []byte {
 func ParseRecord(b *[RecordSize]byte) (Record, error) {
 	r, value := Record{Offset: Offset(order.Uint64(b[8:]))}, order.Uint32(b[4:])
 	switch kind := order.Uint32(b[:]); {
-	case kind == dataRecord<<24 && value > 0 && value <= MaxRecord:
-		r.Length = int(value)
+	case (kind == dataRecord<<24 || kind == overflowRecord<<24) && value > 0 && value <= MaxRecord:
+		r.Length, r.Overflow = int(value), kind == overflowRecord<<24
 	case kind == linkRecord<<24 && value > 0:
 		r.Lease = LeaseID(value)
 	default:

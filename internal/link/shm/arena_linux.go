@@ -201,7 +201,7 @@ func (a *arena) open(spec link.Spec, p place) *link.Link {
 	a.live.Add(1)
 	return &link.Link{
 		Driver: d, Out: c.ring(slot, r)[:c.size], In: c.ring(slot, 1-r)[:c.size], Chunk: copyChunk, PollCost: 1,
-		Trim:      trim,
+		Trim: trim, OutOrigin: &d.mine.positions[link.Arrived].origin, InOrigin: &d.theirs.positions[link.Arrived].origin,
 		OpenFiles: func() link.Files { return a.session.openFiles(p.link) },
 	}
 }

@@ -22,6 +22,13 @@ type line struct {
 	_ [120]byte
 }
 
+// position is a line with a second word: beside how far a side has written, its ring's origin.
+type position struct {
+	atomic.Uint64
+	origin atomic.Uint64
+	_      [112]byte
+}
+
 // board is where both sides of a link post their state, in the host's byte order.
 type board struct {
 	sides [2]side // by role
@@ -31,7 +38,7 @@ type board struct {
 // side is indexed by the counter that the peer reads, link.Arrived or link.Credit.
 type side struct {
 	// positions are how far this side has written, and how far it has read.
-	positions [2]line
+	positions [2]position
 	// wants are the peer's positions at which this side's sleeping calls want the
 	// doorbell, or zero. The peer clears one when it rings.
 	wants [2]line

@@ -1,0 +1,100 @@
+package conn
+
+import (
+	"time"
+
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/path"
+	"github.com/go-rdma/rdma/internal/peer"
+	"github.com/go-rdma/rdma/ringbuf"
+)
+
+// A program may write megabytes on TCP before its peer reads, and some depend on that. So a
+// writer whose ring is full, and is not being read, overflows: it ends its run and goes on by
+// the lifeline, where the kernel buffers. The link stays leased. The writer goes back to it
+// once the reader has said through the session that it has come to the end of that run.
+
+const (
+	// overflowAfter is several of a scheduler's time slices, so that a reader which is only
+	// waiting for a core is not taken for one that does not read.
+	overflowAfter = 20 * time.Millisecond
+	// overflowAgainAfter is for a run that the reader has not begun, because it may still be
+	// reading the last overflow. Without it a slow reader would never catch up with the ring.
+	overflowAgainAfter = 250 * time.Millisecond
+)
+
+// stallClock tells a writer that waits for credit that none has come for a while. The
+// writer's turn guards it.
+type stallClock struct {
+	timer    *time.Timer
+	running  bool
+	started  bool        // during this run
+	credited ringbuf.Pos // at that time
+}
+
+// isStalled is called before each wait for credit. The timer is seldom touched, since it
+// runs on while credit comes.
+func (s *stream) isStalled() bool {
+	w, c := &s.wr, &s.wr.stall
+	credit := w.lease.Position(link.Credit)
+	if w.lease.claimed.Load() || c.running {
+		return false
+	}
+	if c.started && c.credited == credit && s.isConfirmed() {
+		return true
+	}
+	wait := overflowAfter
+	if w.lease.overflows > 0 && credit <= w.start {
+		wait = overflowAgainAfter
+	}
+	if left, ok := w.timeLeft(); ok {
+		wait = min(wait, left/4)
+	}
+	if c.running, c.started, c.credited = true, true, credit; c.timer == nil {
+		c.timer = time.AfterFunc(wait, func() { w.raise(clockFired) })
+	} else {
+		c.timer.Reset(wait)
+	}
+	return false
+}
+
+// overflow ends a run of which all is confirmed, and keeps its lease.
+func (s *stream) overflow() {
+	w := &s.wr
+	l, written := w.lease, w.ring.Written()
+	s.mu.Lock()
+	s.path.Writer.Overflow(uint64(written - w.start))
+	l.writing, l.written = unused, written
+	l.overflows++
+	s.mu.Unlock()
+	w.lease, w.overflowed = nil, l
+	w.onRing.Store(false)
+	w.setOnSocket(true)
+	s.releaseLeases()
+}
+
+// isWritable reports whether a run can begin on the lease. The caller holds mu.
+func (l *lease) isWritable() bool {
+	return l.writing == unused && l.State()&(peer.Ready|peer.Over) == peer.Ready && l.Resumes() == l.overflows
+}
+
+// findRunEnd looks at the record that has come during a run on a link. It either says where
+// an overflow has ended the run, or shows that the writer has left a link that has failed.
+func (s *stream) findRunEnd() {
+	r := &s.rd
+	s.mu.Lock()
+	end, length := s.path.Reader.RunEnd()
+	s.mu.Unlock()
+	switch end {
+	case path.Overflowed:
+		r.overflows, r.end, r.watcher = true, r.start+ringbuf.Pos(length), nil
+	case path.Left:
+		r.lease.Fail(errPeerMoved, false)
+	case path.GoesOn:
+	}
+}
+
+// isOverflowing reports whether the direction's bytes take the lifeline although it has a link.
+func (h *half) isOverflowing() bool {
+	return h.overflowed != nil && !h.overflowed.Has(peer.Failed|peer.Stopped)
+}
