@@ -172,7 +172,7 @@ func TestBadRecordsAreRefused(t *testing.T) {
 		"too much data":   Record{Length: MaxRecord + 1}.Append(nil),
 		"no lease":        changed(Record{}, 0, linkRecord),
 		"no kind":         changed(Record{Length: 1}, 0, 0),
-		"an unknown kind": changed(Record{Length: 1}, 0, linkRecord+1),
+		"an unknown kind": changed(Record{Length: 1}, 0, overflowRecord+1),
 		"no zeros":        changed(Record{Lease: 1}, 3, 1),
 	} {
 		_, err := ParseRecord((*[RecordSize]byte)(b))
