@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/peer"
@@ -300,5 +301,6 @@ func (s *stream) letGo() {
 		time.AfterFunc(s.patience(), s.endLending)
 	}
 	s.member.Close()
+	bubble.Release()
 	linkedStreams.remove(s)
 }

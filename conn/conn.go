@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
@@ -34,6 +35,7 @@ func New(network string, lifeline *net.TCPConn, settings *settings.Settings, joi
 	s.wr.init(settings.Spin, lifeline.SetWriteDeadline)
 	s.wr.idle.L = &s.wr.turn
 	s.linger.Store(-1)
+	bubble.Hold()
 	s.member = join(s)
 	c := &Conn{s: s}
 	c.cleanup = runtime.AddCleanup(c, func(s *stream) { go s.close() }, s)
@@ -54,25 +56,38 @@ func (c *Conn) Write(p []byte) (int, error) {
 
 // WriteBuffers writes and consumes v as one Write.
 func (c *Conn) WriteBuffers(v *net.Buffers) (int64, error) {
-	n, err := c.s.writeBuffers(v)
+	var n int64
+	var err error
+	if bubble.Inside() {
+		n, err = c.s.writeBuffersOutside(v)
+	} else {
+		n, err = c.s.writeBuffers(v)
+	}
 	return n, c.wrap("writev", err)
 }
 
 // ReadFrom implements io.ReaderFrom.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
+	if bubble.Inside() {
+		return copyInBubble(c, r)
+	}
 	n, err := c.s.readFrom(r)
 	return n, c.wrap("readfrom", err)
 }
 
 // WriteTo implements io.WriterTo.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	if bubble.Inside() {
+		return copyInBubble(w, c)
+	}
 	n, err := c.s.writeTo(w)
 	return n, c.wrap("writeto", err)
 }
 
 // Close implements net.Conn. It never waits for the peer's program.
 func (c *Conn) Close() error {
-	if !c.s.close() {
+	var wasOpen bool
+	if bubble.Avoid(func() { wasOpen = c.s.close() }); !wasOpen {
 		return c.wrap("close", net.ErrClosed)
 	}
 	c.cleanup.Stop()
@@ -80,10 +95,10 @@ func (c *Conn) Close() error {
 }
 
 // CloseRead makes reads return io.EOF instead of waiting.
-func (c *Conn) CloseRead() error { return c.wrap("close", c.s.closeRead()) }
+func (c *Conn) CloseRead() error { return c.wrap("close", errOutside(c.s.closeRead)) }
 
 // CloseWrite ends the outgoing stream.
-func (c *Conn) CloseWrite() error { return c.wrap("close", c.s.closeWrite()) }
+func (c *Conn) CloseWrite() error { return c.wrap("close", errOutside(c.s.closeWrite)) }
 
 // LocalAddr returns the lifeline's local address.
 func (c *Conn) LocalAddr() net.Addr { return c.s.lifeline.LocalAddr() }
@@ -100,10 +115,12 @@ func (c *Conn) SetDeadline(t time.Time) error {
 }
 
 // SetReadDeadline implements net.Conn.
-func (c *Conn) SetReadDeadline(t time.Time) error { return c.wrap("set", c.s.rd.setDeadline(t)) }
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.wrap("set", setDeadline(&c.s.rd.half, t)) }
 
 // SetWriteDeadline implements net.Conn.
-func (c *Conn) SetWriteDeadline(t time.Time) error { return c.wrap("set", c.s.wr.setDeadline(t)) }
+func (c *Conn) SetWriteDeadline(t time.Time) error {
+	return c.wrap("set", setDeadline(&c.s.wr.half, t))
+}
 
 // SetKeepAlive applies to the lifeline, whose keepalive finds a silent host. While the
 // stream is busy on a link, its lifeline is probed at least every 15 s all the same.
@@ -124,10 +141,10 @@ func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
 // SetNoDelay applies to the lifeline. The ring never delays a write by a timer.
 func (c *Conn) SetNoDelay(on bool) error { return c.option(c.s.lifeline.SetNoDelay(on)) }
 
-// SetReadBuffer applies to the lifeline. A link's ring keeps its size.
+// SetReadBuffer applies to the lifeline, which takes what a link's ring has no room for.
 func (c *Conn) SetReadBuffer(bytes int) error { return c.option(c.s.lifeline.SetReadBuffer(bytes)) }
 
-// SetWriteBuffer applies to the lifeline. A link's ring keeps its size.
+// SetWriteBuffer applies to the lifeline.
 func (c *Conn) SetWriteBuffer(bytes int) error { return c.option(c.s.lifeline.SetWriteBuffer(bytes)) }
 
 // SetLinger with zero makes Close, or an exit, reset the connection.
@@ -135,7 +152,7 @@ func (c *Conn) SetLinger(seconds int) error {
 	c.s.linger.Store(int64(seconds))
 	err := c.s.lifeline.SetLinger(seconds)
 	c.s.wr.raise(changed) // the writer may have its own use for the option
-	c.s.doWritersChores()
+	bubble.Avoid(c.s.doWritersChores)
 	return c.option(err)
 }
 

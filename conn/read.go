@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/peer"
@@ -37,7 +38,7 @@ func (s *stream) leaveReader() {
 	s.rd.recall()
 	s.rd.turn.Unlock()
 	if s.rd.has(changed) {
-		s.doReadersChores()
+		bubble.Avoid(s.doReadersChores)
 	}
 }
 
@@ -64,7 +65,10 @@ func (s *stream) read(p []byte) (int, error) {
 	if r.has(closed) {
 		return 0, net.ErrClosed
 	}
-	r.turn.Lock()
+	if r.turn.Lock(); !r.onlyCopies() && bubble.Inside() {
+		s.leaveReader()
+		return callOutside((*stream).read, s, p)
+	}
 	defer s.leaveReader()
 	if len(p) == 0 {
 		return 0, (r.load() & closed).interruption()

@@ -58,9 +58,9 @@ func (s *stream) armTrim(delay time.Duration) {
 	}
 }
 
-// needsTrim reports whether the timer should be set.
-func (w *writer) needsTrim() bool {
-	return w.pages.delay == 0 && w.ring.Written()-w.pages.seen > kept
+// needsTrim reports whether the timer should be set once n more bytes have been written.
+func (w *writer) needsTrim(n int) bool {
+	return w.pages.delay == 0 && w.ring.Written()+ringbuf.Pos(n)-w.pages.seen > kept
 }
 
 // trim gives the ring's pages back if it is empty, and has lately needed far fewer.

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/peer"
@@ -55,7 +56,7 @@ func (s *stream) leaveWriter() {
 	s.wr.recall()
 	s.wr.turn.Unlock()
 	if s.wr.has(changed) {
-		s.doWritersChores()
+		bubble.Avoid(s.doWritersChores)
 	}
 }
 
@@ -71,7 +72,10 @@ func (s *stream) block(call func()) {
 }
 
 func (s *stream) write(p []byte) (int, error) {
-	s.wr.enter()
+	if s.wr.enter(); !s.wr.onlyCopies(len(p)) && bubble.Inside() {
+		s.leaveWriter()
+		return callOutside((*stream).write, s, p)
+	}
 	defer s.leaveWriter()
 	n, err := s.fill(p)
 	s.secure()
@@ -211,7 +215,7 @@ func (s *stream) publish() {
 	w.counts[w.lease.Transport].Add(uint64(written - w.published))
 	if w.published = written; confirmed {
 		w.confirmed = written
-		if w.needsTrim() {
+		if w.needsTrim(0) {
 			s.armTrim(trimDelay)
 		}
 	}

@@ -53,10 +53,10 @@ type dial struct {
 
 // Dial connects on "tcp", "tcp4" or "tcp6".
 func (d *Dialer) Dial(ctx context.Context, base *net.Dialer, s *settings.Settings, network, address string) (net.Conn, error) {
-	if s.Transports == transport.SetOf(transport.TCP) {
+	if why := peer.WhyBare(s); why != nil {
 		c, err := base.DialContext(ctx, network, address)
 		if tcp, ok := c.(*net.TCPConn); ok {
-			d.Engine.Ledger.Bare(tcp, reason.SwitchedOff)
+			d.Engine.Ledger.Bare(tcp, why)
 		}
 		return c, err
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
+	"github.com/go-rdma/rdma/rdmanet"
 )
 
 func closeDoesNotWaitForTheReader(t *testing.T, n testnet.Network) {
@@ -91,7 +92,8 @@ func closeIgnoresAnExpiredDeadline(t *testing.T, n testnet.Network) {
 func closeWithUnreadInputKeepsTheResponse(t *testing.T, n testnet.Network) {
 	client, server := pair(t, n)
 	saturate(t, client)
-	response := saturate(t, server)
+	response := testnet.Payload{Seed: 21, Size: rdmanet.Inspect(server).RingSize} // more would overflow to TCP
+	require.NoError(t, write(server, response.Bytes()))
 	require.NoError(t, server.Close())
 	// The client learns of the Close before it reads.
 	requireBrokenPipe(t, write(client, floodBytes()))

@@ -94,14 +94,6 @@ func (p copyPath) move(t *testing.T, client, server net.Conn) {
 	}, testnet.Patience, time.Millisecond)
 }
 
-// tooMuch returns more than the path holds for a reader that does not read.
-func (p copyPath) tooMuch() []byte {
-	if p.Transport == rdmanet.TCP || p.moved {
-		return floodBytes()
-	}
-	return floodBytes()[:mib+300*kib+1]
-}
-
 // receive reads c to its end in the background. The result waits for that.
 func receive(t *testing.T, c io.Reader) func() []byte {
 	var got bytes.Buffer
@@ -167,7 +159,7 @@ func blockedCopy(t *testing.T, client, server net.Conn, r io.Reader) (wait func(
 }
 
 func copyResumesAfterADeadline(t *testing.T, p copyPath) {
-	data := p.tooMuch()
+	data := floodBytes()
 	path := writeFile(t, data)
 	for name, wrap := range map[string]func(*os.File) io.Reader{
 		"File":    func(f *os.File) io.Reader { return f },
@@ -196,7 +188,7 @@ func copyResumesAfterADeadline(t *testing.T, p copyPath) {
 }
 
 func endedCopyLeavesTheFileAtItsCount(t *testing.T, p copyPath) {
-	data := p.tooMuch()
+	data := floodBytes()
 	path := writeFile(t, data)
 	for name, end := range map[string]func(client, server rdmanet.Conn) error{
 		"Close":      func(client, _ rdmanet.Conn) error { return client.Close() },
@@ -233,7 +225,7 @@ func copyThatCannotStartTakesNothing(t *testing.T, p copyPath) {
 }
 
 func copyGoesOnThroughAMove(t *testing.T, p copyPath) {
-	data := p.tooMuch()
+	data := floodBytes()
 	client, server := p.pair(t)
 	wait := blockedCopy(t, client, server, open(t, writeFile(t, data), os.O_RDONLY))
 	p.move(t, client, server)
@@ -280,7 +272,7 @@ func copyRanges(t *testing.T, p copyPath, flags int) {
 }
 
 func filesDoNotInterleave(t *testing.T, p copyPath) {
-	data := p.tooMuch()
+	data := floodBytes()
 	client, server := p.pair(t)
 	wait := blockedCopy(t, client, server, open(t, writeFile(t, data), os.O_RDONLY))
 	trailer := start(func() error { return write(client, []byte("trailer")) })
@@ -458,7 +450,7 @@ func failingSourcesGiveTheirErrors(t *testing.T, p copyPath) {
 
 // A pipe cannot take bytes back.
 func endedCopyDropsAtMostOneBufferOfAPipe(t *testing.T, p copyPath) {
-	data := p.tooMuch()
+	data := floodBytes()
 	client, server := p.pair(t)
 	r, w := newPipe(t, 0)
 	fed := start(func() error { _, err := w.Write(data); return errors.Join(err, w.Close()) })

@@ -14,9 +14,7 @@ import (
 
 	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/peer"
-	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
-	"github.com/go-rdma/rdma/internal/transport"
 )
 
 const (
@@ -127,8 +125,8 @@ func (l *Listener) take() (accepted, error) {
 	if err != nil {
 		return nil, err
 	}
-	if l.settings.Transports == transport.SetOf(transport.TCP) {
-		l.engine.Ledger.Bare(tcp, reason.SwitchedOff)
+	if why := peer.WhyBare(l.settings); why != nil {
+		l.engine.Ledger.Bare(tcp, why)
 		return tcp, nil
 	}
 	return adopt(tcp, l.doors, l.settings), nil

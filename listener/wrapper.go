@@ -93,6 +93,10 @@ func embeddedIn(l net.Listener) (inner net.Listener) {
 
 // adopt takes a connection over, unless it shows an option that a hidden socket has passed on.
 func (w *Wrapper) adopt(tcp *net.TCPConn) net.Conn {
+	if why := peer.WhyBare(w.settings); why != nil {
+		w.ledger.Bare(tcp, why)
+		return tcp
+	}
 	if w.socket == nil {
 		raw, _ := tcp.SyscallConn() // fails for a nil socket only
 		if err := sock.CheckDevice(raw); err != nil {

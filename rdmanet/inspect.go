@@ -5,6 +5,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/reason"
 )
@@ -54,7 +55,9 @@ func Inspect(c net.Conn) Info {
 func InspectAddrs(local, remote net.Addr) Info { return lookUp(local, remote, false) }
 
 func lookUp(local, remote net.Addr, exact bool) Info {
-	status, ok := ledger.Process.Lookup(local, remote, exact)
+	var status ledger.Status
+	var ok bool
+	bubble.Avoid(func() { status, ok = ledger.Process.Lookup(local, remote, exact) })
 	if !ok {
 		status.Why = cmp.Or(ledger.Process.Hidden(local), errUnmanaged)
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/process"
 	"github.com/go-rdma/rdma/internal/reason"
@@ -90,11 +91,12 @@ func byCode(counts map[reason.Code]uint64) map[ReasonCode]uint64 {
 // ones keep off the transport until [Resume]. Drain returns the number of
 // connections that are moving; [Stats] shows when none is left. TCP itself cannot
 // be drained.
-func Drain(t Transport) int {
+func Drain(t Transport) (moving int) {
 	if t == TCP || !t.valid() {
 		return 0
 	}
-	return ledger.Process.Drain(transport.Kind(t))
+	bubble.Avoid(func() { moving = ledger.Process.Drain(transport.Kind(t)) })
+	return moving
 }
 
 // Resume lets connections use a drained transport again. Those that have left it come

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
@@ -73,7 +74,7 @@ func (e *Engine) Listen(socket syscall.RawConn, l Listener, s *settings.Settings
 		}
 	}
 	for _, t := range e.Transports {
-		if !s.Transports.Has(t.Kind()) {
+		if !s.Transports.Has(t.Kind()) || bubble.Inside() {
 			continue
 		}
 		door := &door{doors: d, transport: t, binding: d.binding}
@@ -86,6 +87,9 @@ func (e *Engine) Listen(socket syscall.RawConn, l Listener, s *settings.Settings
 			d.doors = append(d.doors, door)
 		}
 	}
+	if len(d.doors) > 0 {
+		bubble.Hold()
+	}
 	return d
 }
 
@@ -94,7 +98,9 @@ func (d *Doors) Hide(why *reason.Error) {
 	if !d.hidden.CompareAndSwap(nil, why) {
 		return
 	}
-	d.engine.do(func() { d.engine.dropEarly(func(c *earlyCall) bool { return c.doors == d }, why.Code) })
+	bubble.Avoid(func() {
+		d.engine.do(func() { d.engine.dropEarly(func(c *earlyCall) bool { return c.doors == d }, why.Code) })
+	})
 	for _, door := range d.doors {
 		door.report()
 	}
@@ -175,9 +181,12 @@ func (d *Doors) port() uint16 {
 }
 
 // Close frees the doors. Sessions last while they have streams.
-func (d *Doors) Close() { d.engine.do(d.close) }
+func (d *Doors) Close() { bubble.Avoid(func() { d.engine.do(d.close) }) }
 
 func (d *Doors) close() {
+	if !d.closed && d.listener != nil && len(d.doors) > 0 {
+		bubble.Release()
+	}
 	d.closed = true
 	d.engine.dropEarly(func(c *earlyCall) bool { return c.doors == d }, reason.NotSeen)
 	for p := range d.peers {

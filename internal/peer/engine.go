@@ -12,9 +12,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/reason"
+	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
@@ -65,6 +69,19 @@ type Engine struct {
 	early    table[place, []*earlyCall]
 	waiting  int // early calls
 	lasting  table[doorKey, *Doors]
+}
+
+var errBubble = reason.New(reason.Unsupported, "the connection was made in a bubble of testing/synctest")
+
+// WhyBare returns a reason if a connection that the caller makes now must be package net's own.
+func WhyBare(s *settings.Settings) *reason.Error {
+	switch {
+	case s.Transports == transport.SetOf(transport.TCP):
+		return reason.SwitchedOff
+	case bubble.Inside():
+		return errBubble
+	}
+	return nil
 }
 
 // place names a connection in a process that may have sockets in several networks.

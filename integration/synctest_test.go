@@ -1,0 +1,117 @@
+//go:build go1.25
+
+package integration
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/testkit/leak"
+	"github.com/go-rdma/rdma/internal/testkit/testnet"
+	"github.com/go-rdma/rdma/rdmanet"
+)
+
+func TestSynctest(t *testing.T) {
+	requireLinux(t)
+	t.Run("net", func(t *testing.T) { runInBubbles(t, testnet.Plain()) })
+	t.Run("shm", func(t *testing.T) { runInBubbles(t, testnet.SharedMemory(t)) })
+	t.Run("sim", func(t *testing.T) { runInBubbles(t, testnet.Sim(t, 4)) })
+}
+
+func TestRDMASynctest(t *testing.T) { runInBubbles(t, testnet.RDMA(t)) }
+
+func runInBubbles(t *testing.T, n testnet.Network) {
+	for _, check := range []rule{connCrossesTheEdgeOfBubbles, deadlineInABubbleTakesRealTime, connMadeInABubbleWorks, listenerIsClosedInABubble} {
+		t.Run(nameOf(check), func(t *testing.T) {
+			leak.Check(t)
+			check(t, n)
+		})
+	}
+}
+
+func connCrossesTheEdgeOfBubbles(t *testing.T, n testnet.Network) {
+	client, server := pair(t, n)
+	echoed := start(func() error { _, err := io.Copy(server, server); return err })
+	payload := testnet.Payload{Seed: 70, Size: 2 * mib}
+	for range 2 {
+		synctest.Test(t, func(t *testing.T) {
+			require.NoError(t, client.SetDeadline(time.Now().Add(testnet.Patience)))
+			require.NoError(t, duplex(client, payload, payload))
+			// A pipe's channels belong to the bubble, so a copy must call it from there.
+			r, w := io.Pipe()
+			fed := start(func() error { return errors.Join(payload.Send(w), w.Close()) })
+			copied := start(func() error { _, err := io.Copy(client, r); return err })
+			require.NoError(t, errors.Join(payload.Verify(client), <-fed, <-copied))
+			parts := net.Buffers{greeting.Bytes()}
+			_, err := rdmanet.WriteBuffers(client, &parts)
+			require.NoError(t, errors.Join(err, greeting.Verify(client)))
+			n.RequireTransport(t, client)
+		})
+		require.NoError(t, duplex(client, payload, payload))
+	}
+	synctest.Test(t, func(t *testing.T) {
+		require.NoError(t, client.CloseWrite())
+		require.NoError(t, testnet.Payload{}.VerifyAll(readerOf(func(p []byte) (int, error) {
+			_ = server.CloseWrite()
+			return client.Read(p)
+		})))
+		require.NoError(t, client.Close())
+		require.ErrorIs(t, readByte(client), net.ErrClosed)
+	})
+	require.NoError(t, await(t, echoed))
+}
+
+type readerOf func([]byte) (int, error)
+
+func (f readerOf) Read(p []byte) (int, error) { return f(p) }
+
+func requireReadTimesOut(t *testing.T, c net.Conn) {
+	require.NoError(t, c.SetReadDeadline(time.Now().Add(20*time.Millisecond)))
+	require.ErrorIs(t, readByte(c), os.ErrDeadlineExceeded)
+	require.NoError(t, c.SetReadDeadline(time.Time{}))
+}
+
+func deadlineInABubbleTakesRealTime(t *testing.T, n testnet.Network) {
+	client, server := pair(t, n)
+	exchange(t, client, server)
+	synctest.Test(t, func(t *testing.T) {
+		began := time.Now()
+		requireReadTimesOut(t, client)
+		assert.Zero(t, time.Since(began), "the bubble's clock stands still meanwhile")
+	})
+	requireReadTimesOut(t, client)
+	exchange(t, client, server)
+}
+
+func connMadeInABubbleWorks(t *testing.T, n testnet.Network) {
+	outer := n.Listener(t)
+	synctest.Test(t, func(t *testing.T) {
+		for _, l := range []net.Listener{outer, n.Listener(t)} {
+			client, err := n.Dial(t.Context(), "tcp", l.Addr().String())
+			require.NoError(t, err)
+			server, err := l.Accept()
+			require.NoError(t, err)
+			require.NoError(t, errors.Join(greeting.Send(client), greeting.Verify(server)))
+			requireReadTimesOut(t, client)
+			require.NoError(t, errors.Join(client.Close(), server.Close()))
+		}
+	})
+	n.Connect(t, outer)
+}
+
+func listenerIsClosedInABubble(t *testing.T, n testnet.Network) {
+	l := n.Listener(t)
+	client, server := n.Connect(t, l)
+	synctest.Test(t, func(t *testing.T) {
+		require.NoError(t, errors.Join(client.Close(), server.Close(), l.Close()))
+	})
+	n.Pair(t)
+}
