@@ -54,9 +54,8 @@ type reply struct {
 	ID     int
 	Result result
 	Text   string // the listener's address, or stacks
-	// A new connection's transport and ring. Text then has the reason for TCP.
+	// A new connection's transport. Text then has the reason for TCP.
 	Transport rdmanet.Transport
-	Ring      int
 }
 
 // agent serves the requests for one end of one connection after another.
@@ -157,8 +156,7 @@ func (a *agent) setUp(q request, r *reply) error {
 	}
 	s := q.Step.Side
 	a.caller = &caller{conn: conn, bare: c, out: 2*q.Seed + uint64(s), in: 2*q.Seed + uint64(s.other())}
-	info := rdmanet.Inspect(c)
-	r.Transport, r.Ring, r.Text = n.TransportOf(c), info.RingSize, fmt.Sprint(info.Reason)
+	r.Transport, r.Text = n.TransportOf(c), fmt.Sprint(rdmanet.Inspect(c).Reason)
 	return nil
 }
 

@@ -3,11 +3,9 @@ package differential
 import "github.com/go-rdma/rdma/rdmanet"
 
 // difference is a known way in which rdmanet is not TCP. It applies only to a
-// connection that began on shared memory or RDMA. It has one of the two functions.
+// connection that can be on shared memory or RDMA.
 type difference struct {
 	name, reason string
-	// blocks reports whether a call may block that on TCP must return.
-	blocks func(r *run, c *call) bool
 	// returns reports whether a call may return what TCP does not allow.
 	returns func(r *run, c *call, got result) bool
 }
@@ -32,29 +30,13 @@ var differences = []difference{
 	},
 }
 
-func (r *run) known(applies func(difference) bool) string {
+func (r *run) knownToReturn(c *call, got result) string {
 	if r.network.transport != rdmanet.TCP {
 		for _, d := range differences {
-			if applies(d) {
+			if d.returns(r, c, got) {
 				return d.name
 			}
 		}
 	}
 	return ""
-}
-
-func (r *run) knownToBlock(c *call) string {
-	return r.known(func(d difference) bool { return d.blocks != nil && d.blocks(r, c) })
-}
-
-func (r *run) knownToReturn(c *call, got result) string {
-	return r.known(func(d difference) bool { return d.returns != nil && d.returns(r, c, got) })
-}
-
-// waitsOnlyForRoom reports whether a write must return for no other reason than that
-// TCP has room for it.
-func (r *run) waitsOnlyForRoom(c *call) bool {
-	large := *c
-	large.backlog = r.room() + 1
-	return !r.mustReturn(&large)
 }

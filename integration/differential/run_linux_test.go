@@ -44,7 +44,6 @@ type run struct {
 	local      [2]*agent // nil for the end in the peer process
 	replies    chan reply
 	pending    []*call
-	ring       int // as Inspect gave it at the start
 	firstID    int
 	records    []record
 	used       map[int]string // the known difference that a call needed, by its id
@@ -170,7 +169,6 @@ func (r *run) connect() {
 		if a.Transport != r.network.beginsOn() {
 			r.fail("wrong transport", "the connection is on %v, want %v: %s", a.Transport, r.network.beginsOn(), a.Text)
 		}
-		r.ring = a.Ring
 	}
 	if r.ours.stacks[sideA].Background && r.failure == nil {
 		rounds := 20 + int(r.program.seed%8)
@@ -232,7 +230,7 @@ func (r *run) endPeer() {
 // settle waits with patience for the calls that must return, and looks briefly at the others.
 func (r *run) settle(latest *call) {
 	for len(r.pending) > 0 && r.failure == nil {
-		i := slices.IndexFunc(r.pending, func(c *call) bool { return r.mustReturn(c) && r.knownToBlock(c) == "" })
+		i := slices.IndexFunc(r.pending, r.mustReturn)
 		limit := look
 		if i >= 0 {
 			limit = r.patience
@@ -256,9 +254,6 @@ func (r *run) settle(latest *call) {
 		allowed, _ := r.outcomes(c)
 		if len(allowed) > 0 {
 			r.writerOf(c.step).timing = true
-		}
-		if name := r.knownToBlock(c); name != "" && r.mustReturn(c) {
-			r.use(c, name)
 		}
 		if c == latest {
 			fmt.Fprintf(&r.transcript, "        blocks\n")
