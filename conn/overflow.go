@@ -37,7 +37,7 @@ type stallClock struct {
 func (s *stream) isStalled() bool {
 	w, c := &s.wr, &s.wr.stall
 	credit := w.lease.Position(link.Credit)
-	if w.lease.claimed.Load() || c.running {
+	if w.lease.Claimed() || c.running {
 		return false
 	}
 	if c.started && c.credited == credit && s.isConfirmed() {

@@ -3,11 +3,13 @@ package conn
 import (
 	"time"
 
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
 // Pages of a shared ring stay resident once they are touched. So a writer that finds its ring
 // empty begins again at the first page, and gives back those that it has not needed lately.
+// It keeps within a window at the ring's start, which grows as far as the budget allows.
 const (
 	// rewindEvery is how far a writer goes between two looks at whether the ring is empty,
 	// each of which takes a cache line from the reader.
@@ -15,6 +17,8 @@ const (
 	// kept is how much of an idle ring is not worth giving back.
 	kept      = 8 << 10
 	trimDelay = time.Second
+	// maxTrimDelay bounds the pause while a ring stays unread.
+	maxTrimDelay = 4 * time.Second
 )
 
 // pages is what a writer knows of its ring's memory. Its turn guards it.
@@ -48,6 +52,40 @@ func (s *stream) rewind() {
 	p.nextLook = w.ring.Written() + rewindEvery
 }
 
+// passWindowsEnd makes room, unless the reader must first empty the ring.
+func (s *stream) passWindowsEnd(want int) bool {
+	ring := &s.wr.ring
+	if (!ring.IsEmpty() || want > ring.Window()) && s.widen(want) {
+		return true
+	}
+	if !ring.IsEmpty() {
+		return false
+	}
+	s.rewind()
+	return true
+}
+
+// widen makes room for want more bytes past the window's end, if the budget allows.
+func (s *stream) widen(want int) bool {
+	w := &s.wr
+	l, now := w.lease, w.ring.Window()
+	for _, window := range [...]int{max(2*now, now+want), now + link.FirstWindow} {
+		if window = min(window, len(l.Out)); window > now && l.Resize(window) {
+			l.window, w.pages.touched = window, window
+			w.ring.SetWindow(window)
+			return true
+		}
+	}
+	return false
+}
+
+// shrink gives back the pages of a ring that is empty, and that nobody else can write to.
+func (l *lease) shrink() {
+	l.Trim(l.Out)
+	l.Resize(link.FirstWindow)
+	l.window = link.FirstWindow
+}
+
 func (s *stream) armTrim(delay time.Duration) {
 	p := &s.wr.pages
 	p.touched = max(p.touched, s.wr.ring.Reach(0))
@@ -68,6 +106,10 @@ func (s *stream) trim() {
 	w, p := &s.wr, &s.wr.pages
 	w.turn.Lock()
 	defer s.leaveWriter()
+	if w.lease == nil && w.overflowed != nil && !w.has(closed|broken) {
+		s.trimAfterOverflow()
+		return
+	}
 	if w.lease == nil || !w.lease.Direct() || w.has(closed|broken) || !s.refreshCredit() {
 		p.delay = 0
 		return
@@ -75,17 +117,35 @@ func (s *stream) trim() {
 	idle := w.ring.Written() == p.seen
 	if w.busy || !w.ring.IsEmpty() {
 		if idle {
-			s.armTrim(min(2*p.delay, time.Minute))
+			s.armTrim(min(2*p.delay, maxTrimDelay))
 		} else {
 			s.armTrim(trimDelay)
 		}
 		return
 	}
 	if s.rewind(); p.touched > 2*p.lately {
-		w.lease.Trim(w.lease.Out)
+		w.lease.shrink()
+		w.ring.SetWindow(w.lease.window)
 		p.touched = 0
 	}
 	if p.delay = 0; !idle {
 		s.armTrim(trimDelay)
+	}
+}
+
+// trimAfterOverflow waits until the reader has finished the run. mu keeps the lease from
+// being released meanwhile.
+func (s *stream) trimAfterOverflow() {
+	l, p := s.wr.overflowed, &s.wr.pages
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case l.isWritable():
+		l.shrink()
+		p.delay, p.touched = 0, 0
+	case l.writing == unused:
+		s.armTrim(min(2*p.delay, maxTrimDelay))
+	default:
+		p.delay = 0
 	}
 }

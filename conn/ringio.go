@@ -105,10 +105,8 @@ func (p *poller) TryWrite(head, body []byte) bool {
 	}
 	s.rewindIfEmpty()
 	end := w.ring.Written() + ringbuf.Pos(len(head)+len(body))
-	if size := ringbuf.Pos(len(w.lease.Out)); end > w.ring.Credited()+size {
-		if w.ring.Credit(w.lease.Position(link.Credit)) != nil || end > w.ring.Credited()+size {
-			return false
-		}
+	if end > w.ring.End() && (w.ring.Credit(w.lease.Position(link.Credit)) != nil || end > w.ring.End()) {
+		return false
 	}
 	for _, part := range [...][]byte{head, body} {
 		for len(part) > 0 {
@@ -145,9 +143,7 @@ func (p *poller) Claim() *link.Link {
 	if l == nil || l.Has(peer.Over) {
 		return nil
 	}
-	if l.claimed.Store(true); l.OpenCard != nil {
-		l.Dedicate()
-	}
+	l.Claim()
 	return l.Link
 }
 

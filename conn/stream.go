@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/go-rdma/rdma/internal/ledger"
+	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/reason"
@@ -66,7 +67,7 @@ type lease struct {
 	reading, writing use
 	read, written    ringbuf.Pos // by its runs that have ended
 	overflows        uint32      // of the writer
-	claimed          atomic.Bool // for one-sided access, which needs every byte to take the ring
+	window           int         // of that ring, on shared memory
 }
 
 // maxLeases bounds the rings that a stream holds for a program that does not read.
@@ -86,7 +87,7 @@ func (s *stream) Attach(l *peer.Lease) bool {
 	if len(s.leases) == maxLeases {
 		return false
 	}
-	s.leases = append(s.leases, &lease{Lease: l, read: l.InStart, written: l.OutStart})
+	s.leases = append(s.leases, &lease{Lease: l, read: l.InStart, written: l.OutStart, window: link.FirstWindow})
 	linkedStreams.add(s)
 	return true
 }

@@ -174,12 +174,20 @@ func (s *stream) awaitSpace(want int) ([]byte, error) {
 		if span := w.ring.Space(); span.Length > 0 {
 			return span.In(w.lease.Out), nil
 		}
-		if s.refreshCredit() && w.ring.Space().Length == 0 {
-			if s.publish(); s.isStalled() {
-				s.overflow()
-				break
+		if !s.refreshCredit() || w.ring.Space().Length > 0 {
+			continue
+		}
+		until := w.ring.Credited() + ringbuf.Pos(min(max(want, minWait), len(w.lease.Out)/4))
+		if s.publish(); w.ring.IsAtWindowsEnd() {
+			if s.passWindowsEnd(want) {
+				continue
 			}
-			w.wait(f, link.Credit, w.ring.Credited()+ringbuf.Pos(min(max(want, minWait), len(w.lease.Out)/4)))
+			until = w.ring.Written()
+		}
+		if s.isStalled() {
+			s.overflow()
+		} else {
+			w.wait(f, link.Credit, until)
 		}
 	}
 	return nil, nil
@@ -235,6 +243,7 @@ func (s *stream) beginWriteRun(id wire.LeaseID) {
 	// The reader has read all that came before, from this stream or the last.
 	if w.pages.seen, w.pages.nextLook = l.written, l.written+rewindEvery; l.OutOrigin != nil {
 		w.ring.Rewind()
+		w.ring.SetWindow(l.window)
 		l.OutOrigin.Store(uint64(l.written))
 	}
 	w.onRing.Store(true)

@@ -18,8 +18,9 @@ import (
 // the value of the variable named with it, or else its default. Variables are read
 // at each Dial and Listen, and a value that makes no sense fails the call.
 //
-// Two variables hold for the whole process, and have no field. RDMANET_PINNED_MEMORY
-// is the budget for RDMA rings and queues, by default what RLIMIT_MEMLOCK allows.
+// Three variables hold for the whole process, and have no field. RDMANET_MEMORY is the
+// budget for all rings, by default 1/32 of the control group's or the host's memory.
+// RDMANET_PINNED_MEMORY is that for what RDMA pins, by default what RLIMIT_MEMLOCK allows.
 // RDMANET_LOG (warn, info or debug) sends events to the default [log/slog] handler.
 type Config struct {
 	// Transports lists what may be used, by default all three. TCP alone

@@ -43,6 +43,8 @@ const (
 	ReasonNotAllowed = ReasonCode(reason.NotAllowed)
 	// One side has used up its pinned memory.
 	ReasonMemlock = ReasonCode(reason.Memlock)
+	// One side has used up its budget for rings.
+	ReasonMemory = ReasonCode(reason.Memory)
 	// The peer offers nothing but TCP.
 	ReasonPlainPeer = ReasonCode(reason.PlainPeer)
 	// The peer did not answer on the faster transport in time.

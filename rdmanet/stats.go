@@ -28,6 +28,8 @@ type Statistics struct {
 	TotalStall, LongestStall time.Duration
 	// PinnedBytes is the memory that RDMA rings and queues hold, out of PinnedLimit.
 	PinnedBytes, PinnedLimit int64
+	// MemoryBytes is what the rings of both transports have drawn, out of MemoryLimit.
+	MemoryBytes, MemoryLimit int64
 	// ShutDoors lists the transports that open listeners cannot offer just now.
 	ShutDoors []ShutDoor
 }
@@ -54,13 +56,15 @@ type ShutDoor struct {
 // open connections.
 func Stats() Statistics {
 	totals := ledger.Process.Totals()
-	used, limit := process.PinnedUsage()
+	process.ConfigureBudgets()
+	used, limit := process.Budget.Usage()
+	rings, ringsLimit := process.Rings.Usage()
 	s := Statistics{
 		Transports: map[Transport]TransportStatistics{},
 		Fallbacks:  byCode(totals.Fallbacks), Moves: byCode(totals.Moves),
 		OverflowRead: totals.Overflow.Read, OverflowWritten: totals.Overflow.Written,
 		TotalStall: totals.Stall, LongestStall: totals.LongestStall,
-		PinnedBytes: int64(used), PinnedLimit: int64(limit),
+		PinnedBytes: int64(used), PinnedLimit: int64(limit), MemoryBytes: int64(rings), MemoryLimit: int64(ringsLimit),
 	}
 	for kind, t := range totals.Transports {
 		s.Transports[Transport(kind)] = TransportStatistics{

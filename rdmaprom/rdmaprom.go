@@ -31,6 +31,8 @@ var (
 	longestStall = describe("move_stall_max_seconds", "The longest time that one stream stood still for its move.")
 	pinned       = describe("pinned_bytes", "Memory that RDMA rings and queues hold.")
 	pinnedLimit  = describe("pinned_limit_bytes", "The budget of pinned memory.")
+	memory       = describe("memory_bytes", "Memory that rings have drawn from the budget.")
+	memoryLimit  = describe("memory_limit_bytes", "The budget for rings.")
 	shutDoors    = describe("shut_doors", "Listeners that cannot offer a transport.", "transport", "reason")
 )
 
@@ -40,7 +42,7 @@ func NewCollector() prometheus.Collector { return collector{} }
 type collector struct{}
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
-	for _, d := range []*prometheus.Desc{opened, open, read, written, overflowed, fallbacks, moves, upgrades, returns, stall, longestStall, pinned, pinnedLimit, shutDoors} {
+	for _, d := range []*prometheus.Desc{opened, open, read, written, overflowed, fallbacks, moves, upgrades, returns, stall, longestStall, pinned, pinnedLimit, memory, memoryLimit, shutDoors} {
 		out <- d
 	}
 }
@@ -72,6 +74,8 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 	gauge(longestStall, s.LongestStall.Seconds())
 	gauge(pinned, float64(s.PinnedBytes))
 	gauge(pinnedLimit, float64(s.PinnedLimit))
+	gauge(memory, float64(s.MemoryBytes))
+	gauge(memoryLimit, float64(s.MemoryLimit))
 
 	doors := map[[2]string]float64{}
 	for _, d := range s.ShutDoors {

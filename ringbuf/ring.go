@@ -8,6 +8,7 @@
 package ringbuf
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 )
@@ -50,6 +51,7 @@ type Writer struct {
 	size     Size
 	written  Pos
 	credited Pos
+	window   int // how much of the memory may be used; zero is all
 	origin   Pos // whose byte lies at the start of the memory
 }
 
@@ -65,8 +67,30 @@ func (w *Writer) Written() Pos { return w.written }
 // Credited returns how far the peer is known to have read.
 func (w *Writer) Credited() Pos { return w.credited }
 
-// Space returns where the next bytes go. It is empty when the ring is full.
-func (w *Writer) Space() Span { return w.Span(w.written, w.credited+Pos(w.size)) }
+// Space returns where the next bytes go. It is empty when the ring is full, or the
+// window used up.
+func (w *Writer) Space() Span { return w.Span(w.written, w.End()) }
+
+// End returns how far the stream can be written without more credit or a wider window.
+func (w *Writer) End() Pos {
+	if w.window == 0 {
+		return w.credited + Pos(w.size)
+	}
+	return min(w.credited+Pos(w.size), w.origin+Pos(w.window))
+}
+
+// Window returns how much of the start of the memory may be used.
+func (w *Writer) Window() int { return cmp.Or(w.window, int(w.size)) }
+
+// SetWindow changes that. It holds all that has been written since the last Rewind.
+func (w *Writer) SetWindow(bytes int) {
+	if w.window = bytes; bytes >= int(w.size) {
+		w.window = 0
+	}
+}
+
+// IsAtWindowsEnd reports whether credit alone would make no room.
+func (w *Writer) IsAtWindowsEnd() bool { return w.window != 0 && w.written == w.origin+Pos(w.window) }
 
 // Span is [Size.Span] for bytes that have been written since the last Rewind.
 func (w *Writer) Span(from, to Pos) Span { return w.size.Span(from-w.origin, to-w.origin) }

@@ -51,6 +51,9 @@ type Link struct {
 	// Trim is set if Out is the peer's In. It gives the pages of one of the two rings
 	// back to the system, and is called when that ring is empty and nobody writes to it.
 	Trim func(ring []byte)
+	// Resize is set with Trim. It sets how much of the start of Out may be used, at least
+	// FirstWindow, and reports whether the budget allows that. Less is for after Trim.
+	Resize func(window int) bool
 	// OutOrigin and InOrigin are set with Trim. Each holds the position whose byte lies at
 	// the start of its ring. A writer changes it only while the ring is empty.
 	OutOrigin, InOrigin *atomic.Uint64
@@ -60,6 +63,9 @@ type Link struct {
 	// stopped or its send queue has no room.
 	OpenCard func(CardHandler) Card
 }
+
+// FirstWindow is how much of Out may be used before Resize.
+const FirstWindow = 16 << 10
 
 // Direct reports whether a published byte is in the peer's ring at once.
 func (l *Link) Direct() bool { return l.Trim != nil }

@@ -228,7 +228,7 @@ func (d *Doors) onRequest(t link.Transport, r link.Request) {
 					c.hint = d.forgetRequest(intro.Process)
 				}
 				code = e.keepEarly(c, intro.Flags, intro.Process)
-			} else if intro.Flags&acceptorsFirst == acceptorsFirst && m.invite(m.callerOf(t, intro.Process, intro.Ends), nil, intro.Ends) {
+			} else if intro.Flags&(acceptorsFirst|wire.Again) == acceptorsFirst && m.invite(m.callerOf(t, intro.Process, intro.Ends), nil, intro.Ends) {
 				m, code = nil, reason.Busy
 			}
 		}
@@ -267,7 +267,9 @@ func (d *Doors) admit(t link.Transport, r link.Request, m *Member) {
 			return
 		}
 		d.engine.do(func() {
-			m.blame(why)
+			if m.blame(why); r.Intro().Flags&wire.Busy != 0 {
+				d.engine.reclaim(why)
+			}
 			d.forgetRequest(r.Intro().Process)
 		})
 	}()

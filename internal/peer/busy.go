@@ -77,6 +77,10 @@ func (m *Member) Busy() {
 		return
 	}
 	m.engine.do(func() {
+		if m.starved && m.comeback != nil {
+			m.noticed.Store(true)
+			m.comeback.hurry()
+		}
 		if !m.seeks() {
 			return
 		}
@@ -126,7 +130,7 @@ func (m *Member) endSeeking() {
 func lasts(code reason.Code) bool {
 	return !slices.Contains([]reason.Code{
 		reason.NoAnswer, reason.NoDevice, reason.DeviceDown, reason.NoRoute, reason.PathFailed, reason.SetupFailed,
-		reason.Drained, reason.Memlock, reason.Busy,
+		reason.Drained, reason.Memlock, reason.Memory, reason.Busy,
 	}, code)
 }
 
@@ -160,6 +164,8 @@ func (m *Member) try() {
 		}
 		if m.next = time.Now().Add(pause); why != nil && lasts(why.Code) && !m.awaitsCall(why) {
 			m.refused++
+		} else if why != nil {
+			m.engine.reclaim(why)
 		}
 		if why != nil && m.decided && !m.bound && !m.verified {
 			m.explain(why)

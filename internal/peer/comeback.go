@@ -29,9 +29,10 @@ type comeback struct {
 	waiting table[*Member, *Peer] // with the session that is kept, or nil
 	cancel  context.CancelFunc    // ends the goroutine; nil if there is none
 
-	slow       bool // the path works, and some streams get no link
-	failed     bool // the path has failed since streams last returned
-	held       bool // and has then worked for long enough
+	hurried    link.Waker // a starved stream is busy
+	slow       bool       // the path works, and some streams get no link
+	failed     bool       // the path has failed since streams last returned
+	held       bool       // and has then worked for long enough
 	lastReturn time.Time
 	spacing    time.Duration
 }
@@ -60,7 +61,7 @@ func (m *Member) seekReturn(why *reason.Error) {
 	if m.comeback == nil {
 		key := keyOf(m.transport, m.home, m.settings)
 		if e.comebacks[key] == nil {
-			e.comebacks.put(key, &comeback{engine: e, transport: m.transport, key: key, settings: m.settings})
+			e.comebacks.put(key, &comeback{engine: e, transport: m.transport, key: key, settings: m.settings, hurried: link.NewWaker()})
 		}
 		m.comeback = e.comebacks[key]
 		m.comeback.members++
@@ -127,6 +128,14 @@ func (m *Member) leaveComeback() {
 	}
 }
 
+// urgency returns the flag by which a call may take the link of an idle stream.
+func (m *Member) urgency() wire.Flags {
+	if m.starved {
+		return wire.Busy
+	}
+	return 0
+}
+
 // tell gives the outcome of a call to the try or the comeback that waits for it.
 func (m *Member) tell(why *reason.Error) {
 	if m.outcome != nil {
@@ -144,11 +153,25 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
+func (c *comeback) hurry() { c.hurried.Wake() }
+
+// await returns when the next try is due, and reports whether it is still wanted. A busy
+// stream shortens the pause, to the time in which idle ones show.
+func (c *comeback) await(ctx context.Context, tried time.Time, pause time.Duration) bool {
+	select {
+	case <-time.After(time.Until(tried.Add(pause))):
+	case <-c.hurried.C:
+		sleep(ctx, time.Until(tried.Add(min(pause, c.engine.Timing.Retry/8))))
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
+
 func (c *comeback) run(ctx context.Context) {
 	e := c.engine
 	// A pause counts from the start of a try, so one that has had no answer is repeated at once.
 	longest, tried := e.Timing.Retry, time.Now()
-	for pause := longest / 16; sleep(ctx, time.Until(tried.Add(pause))); pause = min(2*pause, longest) {
+	for pause := longest / 16; c.await(ctx, tried, pause); pause = min(2*pause, longest) {
 		tried = time.Now()
 		if e.Ledger.Drained(c.transport.Kind()) != nil {
 			pause = min(pause, e.Timing.Retry/8)
@@ -171,11 +194,14 @@ func (c *comeback) run(ctx context.Context) {
 	}
 }
 
-// candidates returns the streams that wait and whose lifelines are alive.
+// candidates returns the streams that wait, want a link, and whose lifelines are alive.
 func (c *comeback) candidates() (all []*Member) {
 	c.engine.do(func() { all = slices.Collect(maps.Keys(c.waiting)) })
 	return slices.DeleteFunc(all, func(m *Member) (skip bool) {
 		c.engine.do(func() {
+			if skip = m.starved && !m.noticed.Load(); skip {
+				return
+			}
 			if m.hungUp() {
 				m.leaveComeback()
 			}
@@ -191,7 +217,9 @@ func (c *comeback) reach(ctx context.Context) (p *Peer) {
 	if len(members) == 0 {
 		return nil
 	}
+	var busy bool
 	e.do(func() {
+		busy = members[0].starved
 		if p = members[0].peer; p == nil {
 			p = e.peers[c.key]
 		}
@@ -206,12 +234,17 @@ func (c *comeback) reach(ctx context.Context) (p *Peer) {
 	defer cancel()
 	intro := members[0].intro()
 	intro.Flags = intro.Flags&wire.ByAcceptor | wire.Again
+	if busy {
+		intro.Flags |= wire.Busy
+	}
 	session, err := c.transport.Dial(ctx, c.key.address, intro, c.settings)
 	e.do(func() {
 		if err == nil {
 			p = e.newClient(c.transport, session, c.key, c.settings)
 		} else if reason.Of(err).Code == reason.NotSeen {
 			members[0].leaveComeback()
+		} else if busy {
+			e.reclaim(err)
 		}
 	})
 	return p
@@ -276,7 +309,7 @@ func (c *comeback) callAll(ctx context.Context, p *Peer) (refusal *reason.Error)
 					outcomes[i] <- nil
 				} else {
 					m.outcome = outcomes[i]
-					m.callPeer(own, newCallID(), 0, err)
+					m.callPeer(own, newCallID(), m.urgency(), err)
 				}
 			})
 		}

@@ -55,6 +55,11 @@ type Engine struct {
 	mu    sync.Mutex
 	after []func()
 
+	// Streams with links, and those of them that were idle when memory was last short.
+	linked   table[*Member, activity]
+	idle     []*Member
+	lastLook time.Time
+
 	// As a client.
 	peers     table[doorKey, *Peer]
 	contacts  table[doorKey, *contact]

@@ -2,6 +2,7 @@ package peer
 
 import (
 	"sync/atomic"
+	"time"
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
@@ -42,13 +43,13 @@ type Lease struct {
 	final   atomic.Uint64
 	broken  atomic.Bool
 	resumes atomic.Uint32
+	claimed atomic.Bool
 
-	link      *pooledLink
-	member    *Member
-	call      wire.CallID
-	released  bool
-	written   ringbuf.Pos // at the release
-	dedicated bool
+	link     *pooledLink
+	member   *Member
+	call     wire.CallID
+	released bool
+	written  ringbuf.Pos // at the release
 }
 
 // Has reports whether the lease has any of those parts of its state.
@@ -125,7 +126,8 @@ func (l *pooledLink) onLease(message wire.Message) bool {
 }
 
 func (m *Member) linked() {
-	m.ring = m.lease.Size()
+	m.ring, m.starved = m.lease.Size(), false
+	m.engine.linked.put(m, activity{m.bytesMoved(), time.Now()})
 	m.reportAgreed()
 	m.tell(nil)
 	m.leaveWaiting()
@@ -180,8 +182,12 @@ func (l *Lease) tell(kind wire.Kind, pos ringbuf.Pos) {
 	})
 }
 
-// Dedicate keeps the link from being leased again.
-func (l *Lease) Dedicate() { l.link.peer.engine.do(func() { l.dedicated = true }) }
+// Claim gives the link over to one-sided access, which needs it for as long as it works. One
+// on RDMA is not leased again.
+func (l *Lease) Claim() { l.claimed.Store(true) }
+
+// Claimed reports whether Claim has been called.
+func (l *Lease) Claimed() bool { return l.claimed.Load() }
 
 // Fail stops the link, and returns when it has stopped. After Release it does nothing,
 // since the link may be another stream's.
@@ -208,7 +214,7 @@ func (l *Lease) release(written ringbuf.Pos) {
 		pooled.peer.engine.later(pooled.Free)
 	case !pooled.dead:
 		pooled.peer.send(wire.Message{Kind: wire.Release, Link: pooled.id, Serial: uint32(l.ID), Position: uint64(written)})
-		if l.dedicated {
+		if l.Claimed() && !l.Direct() {
 			pooled.fail(errIdle, 0, true)
 		} else {
 			l.recycle()
@@ -224,20 +230,19 @@ func (l *Lease) recycle() {
 		return
 	}
 	pooled.lease, pooled.out, pooled.in = nil, l.written, l.Final()
-	if l.wipe(l.In, l.InStart, pooled.in); !l.Direct() {
+	if l.wipe(l.In, l.InStart, pooled.in); l.Direct() {
+		l.Resize(link.FirstWindow) // the peer wipes it
+	} else {
 		l.wipe(l.Out, l.OutStart, pooled.out)
 	}
 	l.ReturnCredit(pooled.in)
 	pooled.setFree()
 }
 
-// minTrim is the least for which giving pages back costs less than clearing them.
-const minTrim = 64 << 10
-
 // wipe removes a stream's bytes from a ring. On shared memory they begin at its start.
 func (l *Lease) wipe(ring []byte, from, to ringbuf.Pos) {
 	if l.Direct() {
-		if from, to = 0, to-from; to >= minTrim {
+		if from, to = 0, to-from; to > link.FirstWindow {
 			l.Trim(ring)
 			return
 		}

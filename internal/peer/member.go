@@ -112,6 +112,7 @@ type leasing struct {
 	linking    bool // a link is being made for it
 	halfClosed bool // the peer has said that it writes no more
 	comeback   *comeback
+	starved    bool // it has no link for want of memory, and asks again only when it is busy
 }
 
 // standing is what the ledger has been told.
@@ -182,7 +183,7 @@ func (m *Member) changed() {
 	if m.peer != nil && m.peer.err == nil {
 		n |= Withdrawal
 	}
-	if m.seeks() {
+	if m.seeks() || m.starved && m.comeback != nil {
 		n |= Activity
 	}
 	if m.holding {
@@ -248,6 +249,7 @@ func (m *Member) unbind() {
 	}
 	m.withdraw()
 	m.bound, m.linking, m.lease = false, false, nil
+	delete(m.engine.linked, m)
 	m.peer.release()
 }
 
@@ -297,6 +299,9 @@ func (m *Member) peerIsGone() {
 func (m *Member) lose(why *reason.Error, stalled time.Duration, certain bool) {
 	m.unbind()
 	m.tell(why)
+	if m.starved = m.verified && m.calls && isShortage(why.Code); m.starved {
+		m.noticed.Store(false)
+	}
 	switch {
 	case m.closed:
 	case m.on != transport.TCP && !certain:

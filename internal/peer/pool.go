@@ -60,7 +60,9 @@ func (p *Peer) findLink(m *Member) {
 	l := &pooledLink{peer: p, id: p.lastLink, wanted: m, exact: m.exact}
 	token, await, err := p.session.OfferLink(l.spec(m.ring))
 	if err != nil {
-		m.refuse(reason.Of(err))
+		if m.refuse(reason.Of(err)); m.busy {
+			p.engine.reclaim(err)
+		}
 		return
 	}
 	m.linking = true
@@ -86,7 +88,9 @@ func (l *pooledLink) make(half func(context.Context) (*link.Link, error)) {
 		p.engine.do(func() {
 			switch l.Link = made; {
 			case err != nil:
-				l.Link = nil
+				if l.Link = nil; l.wanted != nil && l.wanted.busy {
+					p.engine.reclaim(err)
+				}
 				l.fail(err, 0, true)
 			case l.dead:
 				go l.stop()
@@ -212,7 +216,7 @@ func (l *pooledLink) fail(err error, stalled time.Duration, certain bool) {
 	if l.lease != nil {
 		drop.Call = l.lease.call
 		l.lease.broken.Store(errors.Is(err, ringbuf.ErrProtocol))
-		if why.Code != reason.Drained && why.Code != reason.Permission {
+		if why.Code != reason.Drained && !isShortage(why.Code) && why.Code != reason.Permission {
 			why = &reason.Error{Code: reason.PathFailed, Cause: why.Cause}
 		}
 	}

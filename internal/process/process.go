@@ -1,69 +1,87 @@
 // Package process holds what all dials and listeners of a process share: the
-// engine, the budget of pinned memory, and what dials have learnt.
+// engine, the budgets of memory, and what dials have learnt.
 package process
 
 import (
 	"os"
+	"strings"
 	"sync"
 
 	"github.com/go-rdma/rdma/fallback"
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rdma"
 	"github.com/go-rdma/rdma/internal/link/rdma/provider"
 	"github.com/go-rdma/rdma/internal/link/shm"
 	"github.com/go-rdma/rdma/internal/peer"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/settings"
 )
 
 var (
 	// Budget is the pinned memory that RDMA may use.
-	Budget = pinned.NewBudget(pinned.Allowed())
+	Budget = budget.Pinned(budget.DefaultPinned())
+	// Rings is the memory that the rings of both transports may take.
+	Rings = budget.Rings(0)
 	// Provider reaches the RDMA devices.
 	Provider = provider.New(Budget)
 	// Engine has the process's doors and peers, on every transport.
 	Engine = &peer.Engine{
-		Transports: []link.Transport{shm.Transport{}, shm.Folder{}, &rdma.Transport{Provider: Provider, Budget: Budget}},
-		Ledger:     ledger.Process,
-		Timing:     peer.DefaultTiming,
+		Transports: []link.Transport{
+			shm.Transport{Budget: Rings}, shm.Folder{Budget: Rings}, &rdma.Transport{Provider: Provider, Budget: Budget, Rings: Rings},
+		},
+		Ledger: ledger.Process,
+		Timing: peer.DefaultTiming,
 	}
 	// Dialer dials through it.
 	Dialer = &fallback.Dialer{Engine: Engine}
 )
 
-// configured is the setting that Budget's limit was last taken from.
-var configured struct {
-	sync.Mutex
-	pinnedMemory settings.Size
+// limit follows one setting. Its default takes system calls, so that is found only when the
+// setting has changed.
+type limit struct {
+	budget    *budget.Budget
+	byDefault func() settings.Size
+
+	mu      sync.Mutex
+	known   bool
+	setting settings.Size
+}
+
+var (
+	pinnedLimit = limit{budget: Budget, byDefault: budget.DefaultPinned}
+	ringsLimit  = limit{budget: Rings, byDefault: budget.DefaultRings}
+)
+
+func (l *limit) set(setting settings.Size) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.known && setting == l.setting {
+		return
+	}
+	if l.known, l.setting = true, setting; setting == 0 {
+		setting = l.byDefault()
+	}
+	l.budget.SetLimit(setting)
 }
 
 // Configure applies the settings that hold for the whole process.
 func Configure(s *settings.Settings) {
 	configureLog(s.Log)
-	configureBudget(s.PinnedMemory)
+	pinnedLimit.set(s.PinnedMemory)
+	ringsLimit.set(s.Memory)
 }
 
-func configureBudget(limit settings.Size) {
-	configured.Lock()
-	defer configured.Unlock()
-	if limit == configured.pinnedMemory {
-		return
+// ConfigureBudgets gives them the limits that the next dial would, whatever else is set wrong.
+func ConfigureBudgets() {
+	only := func(name string) string {
+		if strings.HasSuffix(name, "_MEMORY") {
+			return os.Getenv(name)
+		}
+		return ""
 	}
-	configured.pinnedMemory = limit
-	if limit == 0 {
-		limit = pinned.Allowed()
+	if s, err := settings.FromEnv(only); err == nil {
+		pinnedLimit.set(s.PinnedMemory)
+		ringsLimit.set(s.Memory)
 	}
-	Budget.SetLimit(limit)
-}
-
-// PinnedUsage returns the pinned bytes in use, and the limit that the next dial
-// would have.
-func PinnedUsage() (used, limit settings.Size) {
-	const name = "RDMANET_PINNED_MEMORY"
-	alone := map[string]string{name: os.Getenv(name)}
-	if s, err := settings.FromEnv(func(name string) string { return alone[name] }); err == nil {
-		configureBudget(s.PinnedMemory)
-	}
-	return Budget.Usage()
 }

@@ -31,6 +31,7 @@ const (
 	RouteUnknown Code = "route-unknown"
 	NotAllowed   Code = "not-allowed"
 	Memlock      Code = "memlock"
+	Memory       Code = "memory"
 	PlainPeer    Code = "plain-peer"
 	NoAnswer     Code = "no-answer"
 	NotSeen      Code = "not-seen"
@@ -66,6 +67,7 @@ var remedies = map[Code]string{
 	RouteUnknown: "allow netlink, do without Multipath TCP and a fixed MSS, and look for a learnt path MTU with `ip route get`",
 	NotAllowed:   "list the destination in RDMANET_DESTINATIONS and the device in RDMANET_DEVICES",
 	Memlock:      "raise `ulimit -l` (Docker: --ulimit memlock=-1, systemd: LimitMEMLOCK=infinity) and RDMANET_PINNED_MEMORY",
+	Memory:       "raise RDMANET_MEMORY, or the memory limit of the container; busy connections get the links of idle ones",
 	PlainPeer:    "use rdmanet on both sides; if the peer does, ask its end of the connection for the reason",
 	NoAnswer:     "check that the server is not stopped or overloaded and, between hosts, that it has an RDMA device and RoCE (UDP port 4791) passes; or raise RDMANET_SETUP_TIMEOUT",
 	NotSeen:      "a busy connection gets a faster transport all the same, unless a proxy ends it or both its addresses are translated",

@@ -36,6 +36,7 @@ var variables = []struct {
 	{"RDMANET_DEVICES", func(s *Settings, v string) (err error) { s.Devices, err = Devices(Fields(v)); return }},
 	{"RDMANET_DESTINATIONS", func(s *Settings, v string) (err error) { s.Destinations, err = parsePrefixes(v); return }},
 	{"RDMANET_ADDRESS_MAP", func(s *Settings, v string) (err error) { s.MapAddress, err = parseAddressMap(v); return }},
+	{"RDMANET_MEMORY", func(s *Settings, v string) (err error) { s.Memory, err = parseBudget(v); return }},
 	{"RDMANET_PINNED_MEMORY", func(s *Settings, v string) (err error) { s.PinnedMemory, err = parseBudget(v); return }},
 	{"RDMANET_LOG", func(s *Settings, v string) (err error) { s.Log, err = parseLevel(v); return }},
 }

@@ -26,6 +26,7 @@ type Settings struct {
 	Devices       []string
 	Destinations  []netip.Prefix
 	MapAddress    func(netip.Addr) netip.Addr // may be nil
+	Memory        Size                        // zero derives it from the control group or the host
 	PinnedMemory  Size                        // zero derives it from RLIMIT_MEMLOCK
 	Log           slog.Level
 }

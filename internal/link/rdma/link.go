@@ -285,6 +285,7 @@ func (d *driver) Stop() {
 		d.final = true
 		d.mu.Unlock()
 		d.transport.Budget.Return(LinkCost(d.size))
+		d.transport.Rings.Return(LinkCost(d.size))
 		if c != nil {
 			c.stopped()
 		}

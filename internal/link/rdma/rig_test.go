@@ -14,10 +14,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rc"
 	"github.com/go-rdma/rdma/internal/link/rdma"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/tasks"
@@ -75,7 +75,7 @@ func newRig(t *testing.T, c sim.Config) *rig {
 	r.settings.SetupTimeout, r.settings.StallTimeout = patience, time.Hour
 	for _, h := range r.hosts() {
 		h.Device = r.net.NewDevice()
-		h.Transport = &rdma.Transport{Provider: h.Device, Budget: pinned.NewBudget(settings.GiB)}
+		h.Transport = &rdma.Transport{Provider: h.Device, Budget: budget.Pinned(settings.GiB)}
 		t.Cleanup(func() { assert.Zero(t, h.pinned(), "pinned memory that was not returned") })
 	}
 	return r

@@ -83,9 +83,13 @@ func LinkCost(size ringbuf.Size) settings.Size {
 // SessionCost returns the pinned memory that a peer takes besides its links.
 func SessionCost() settings.Size { return LinkCost(sessionRing) }
 
-// newDriver takes a link's share of the budget. connect or dial follows, or Stop.
+// newDriver takes a link's share of the budgets. connect or dial follows, or Stop.
 func (t *Transport) newDriver(spec link.Spec, stall time.Duration) (*driver, error) {
 	if err := t.Budget.Take(LinkCost(spec.Size)); err != nil {
+		return nil, err
+	}
+	if err := t.Rings.Take(LinkCost(spec.Size)); err != nil {
+		t.Budget.Return(LinkCost(spec.Size))
 		return nil, err
 	}
 	return &driver{

@@ -12,9 +12,9 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/route"
 	"github.com/go-rdma/rdma/internal/settings"
@@ -27,7 +27,8 @@ import (
 // Transport implements [link.Transport] on one provider's queue pairs.
 type Transport struct {
 	Provider rc.Provider
-	Budget   *pinned.Budget
+	// Budget is of pinned memory, and Rings of all rings. A link draws on both.
+	Budget, Rings *budget.Budget
 	// Queues overrides the depth of a link's queues. Tests make them tiny.
 	Queues rc.Depth
 
@@ -53,8 +54,7 @@ const (
 
 // RingSize returns the size of ring that a new link can afford.
 func (t *Transport) RingSize() ringbuf.Size {
-	used, limit := t.Budget.Usage()
-	return DefaultRing(limit - used)
+	return DefaultRing(min(t.Budget.Left(), t.Rings.Left()))
 }
 
 // DefaultRing returns the size of ring that a link gets when so much of the budget is left.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/memfd"
+	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
 )
@@ -116,8 +117,12 @@ func (a *arena) allocate(spec link.Spec) (place, *link.Link, error) {
 	if a.closed {
 		return place{}, nil, net.ErrClosed
 	}
+	if err := a.session.budget.Take(linkCost); err != nil {
+		return place{}, nil, err
+	}
 	p, err := a.findSlot(spec.Size)
 	if err != nil {
+		a.session.budget.Return(linkCost)
 		return place{}, nil, err
 	}
 	a.last++
@@ -187,6 +192,10 @@ func (a *arena) join(spec link.Spec, p place) (*link.Link, error) {
 	}
 	if uint64(p.chunk) < uint64(len(a.chunks)) {
 		if c := a.chunks[p.chunk]; c.size == spec.Size && uint64(p.slot) < uint64(len(c.links)) && c.links[p.slot].Load() == nil {
+			if err := a.session.budget.Take(linkCost); err != nil {
+				c.boards[p.slot].free(client, func() {}) // or the server could never use the slot again
+				return nil, err
+			}
 			return a.open(spec, p), nil
 		}
 	}
@@ -195,13 +204,13 @@ func (a *arena) join(spec link.Spec, p place) (*link.Link, error) {
 
 func (a *arena) open(spec link.Spec, p place) *link.Link {
 	c, slot, r := a.chunks[p.chunk], int(p.slot), a.session.role
-	d := &driver{arena: a, chunk: c, place: p, failed: spec.Failed, board: &c.boards[slot]}
+	d := &driver{arena: a, chunk: c, place: p, failed: spec.Failed, board: &c.boards[slot], window: link.FirstWindow}
 	d.mine, d.theirs = &d.board.sides[r], &d.board.sides[1-r]
 	c.links[slot].Store(d)
 	a.live.Add(1)
 	return &link.Link{
 		Driver: d, Out: c.ring(slot, r)[:c.size], In: c.ring(slot, 1-r)[:c.size], Chunk: copyChunk, PollCost: 1,
-		Trim: trim, OutOrigin: &d.mine.positions[link.Arrived].origin, InOrigin: &d.theirs.positions[link.Arrived].origin,
+		Trim: trim, Resize: d.resize, OutOrigin: &d.mine.positions[link.Arrived].origin, InOrigin: &d.theirs.positions[link.Arrived].origin,
 		OpenFiles: func() link.Files { return a.session.openFiles(p.link) },
 	}
 }
@@ -224,6 +233,7 @@ func (a *arena) free(d *driver) {
 		}
 		a.freed[d.chunk.size] = append(a.freed[d.chunk.size], d.place)
 	}
+	a.session.budget.Return(linkCost + settings.Size(d.window-link.FirstWindow))
 	a.live.Add(-1)
 	a.unmapIfDone()
 }

@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
@@ -37,7 +38,7 @@ func doorName(host string, port uint16) string {
 }
 
 // Dial tries the doors in the order in which the kernel tries listeners. It never waits.
-func (Transport) Dial(_ context.Context, door link.Address, _ wire.Intro, _ *settings.Settings) (*link.Session, error) {
+func (t Transport) Dial(_ context.Context, door link.Address, _ wire.Intro, _ *settings.Settings) (*link.Session, error) {
 	addr, port, wildcard := door.Remote.Addr(), door.Remote.Port(), anyIPv6
 	if addr.Is4() {
 		wildcard = anyIPv4
@@ -46,7 +47,7 @@ func (Transport) Dial(_ context.Context, door link.Address, _ wire.Intro, _ *set
 	if err != nil {
 		return nil, err
 	}
-	return adopt(fd, nil)
+	return adopt(fd, nil, t.Budget)
 }
 
 // connect returns a socket to the first of the names that has a listener. One socket
@@ -97,13 +98,13 @@ func takeDescriptor(divisor int64) error {
 }
 
 // Listen implements [link.Transport].
-func (Transport) Listen(b sock.Binding, _ *settings.Settings) (link.Door, error) {
+func (t Transport) Listen(b sock.Binding, _ *settings.Settings) (link.Door, error) {
 	host := b.Addr.Addr().String()
 	if host == anyIPv6 && !b.V6Only {
 		host = anyIP
 	}
 	name := doorName(host, b.Addr.Port())
-	return openDoor(b, func(d *door) (err error) {
+	return openDoor(b, t.Budget, func(d *door) (err error) {
 		d.listener, err = net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: name})
 		if errors.Is(err, syscall.EADDRINUSE) {
 			return reason.Wrap(reason.Untrusted, "opening the door "+name, syscall.EADDRINUSE)
@@ -114,8 +115,8 @@ func (Transport) Listen(b sock.Binding, _ *settings.Settings) (link.Door, error)
 	})
 }
 
-func openDoor(b sock.Binding, listen func(*door) error) (link.Door, error) {
-	d := &door{port: b.Addr.Port()}
+func openDoor(b sock.Binding, rings *budget.Budget, listen func(*door) error) (link.Door, error) {
+	d := &door{budget: rings, port: b.Addr.Port()}
 	if err := d.count(b); err != nil {
 		return nil, err
 	}
@@ -129,6 +130,7 @@ func openDoor(b sock.Binding, listen func(*door) error) (link.Door, error) {
 type door struct {
 	listener *net.UnixListener
 	port     uint16
+	budget   *budget.Budget
 	counted  int64 // among descriptors
 
 	// Of a door in a folder.
@@ -153,7 +155,7 @@ func (d *door) Accept() (link.Request, error) {
 	for {
 		c, err := d.listener.AcceptUnix()
 		if err == nil {
-			return request{c, d.identity}, nil
+			return request{c, d}, nil
 		}
 		if errors.Is(err, net.ErrClosed) {
 			return nil, err
@@ -180,8 +182,8 @@ func (d *door) Close() {
 }
 
 type request struct {
-	socket   *net.UnixConn
-	identity []byte
+	socket *net.UnixConn
+	door   *door
 }
 
 func (request) Intro() wire.Intro { return wire.Intro{} }
@@ -193,7 +195,7 @@ func (r request) Accept(context.Context) (*link.Session, error) {
 		r.Reject(reason.Busy)
 		return nil, err
 	}
-	return newSession(r.socket, server, r.identity), nil
+	return newSession(r.socket, server, r.door.identity, r.door.budget), nil
 }
 
 func (r request) Reject(code reason.Code) {

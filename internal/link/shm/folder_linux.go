@@ -74,7 +74,7 @@ func (Folder) Locate(_ syscall.RawConn, t sock.Target, s *settings.Settings) (li
 }
 
 // Dial implements [link.Transport]. It waits only for the witness.
-func (Folder) Dial(_ context.Context, door link.Address, _ wire.Intro, _ *settings.Settings) (*link.Session, error) {
+func (f Folder) Dial(_ context.Context, door link.Address, _ wire.Intro, _ *settings.Settings) (*link.Session, error) {
 	port, err := strconv.ParseUint(strings.TrimPrefix(filepath.Ext(door.File), "."), 10, 16)
 	if err != nil || clearIfStale(door.File) {
 		return nil, errNoDoor
@@ -86,7 +86,7 @@ func (Folder) Dial(_ context.Context, door link.Address, _ wire.Intro, _ *settin
 	if err != nil {
 		return nil, err
 	}
-	return adopt(fd, identity)
+	return adopt(fd, identity, f.Budget)
 }
 
 // byDescriptor returns a path that fits a socket address however long the file's own is.
@@ -159,7 +159,7 @@ func addressesOf(b sock.Binding) (all []netip.Addr, err error) {
 }
 
 // Listen implements [link.Transport].
-func (Folder) Listen(b sock.Binding, s *settings.Settings) (link.Door, error) {
+func (f Folder) Listen(b sock.Binding, s *settings.Settings) (link.Door, error) {
 	if s.DoorDir == "" || b.Addr.Addr().IsLoopback() {
 		return nil, link.ErrUnused
 	}
@@ -176,7 +176,7 @@ func (Folder) Listen(b sock.Binding, s *settings.Settings) (link.Door, error) {
 			clearIfStale(path)
 		}
 	}
-	return openDoor(b, func(d *door) (err error) {
+	return openDoor(b, f.Budget, func(d *door) (err error) {
 		if err := d.count(b); err != nil {
 			return err
 		}

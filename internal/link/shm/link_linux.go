@@ -82,6 +82,7 @@ type driver struct {
 	arena      *arena
 	chunk      *chunk
 	place      place
+	window     int // of the outgoing ring, under the arena's lock
 	failed     func(error, time.Duration)
 	fail, stop sync.Once
 }

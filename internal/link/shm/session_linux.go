@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
@@ -41,6 +42,7 @@ type session struct {
 	role     role
 	inFolder bool
 	peer     unix.Ucred
+	budget   *budget.Budget
 	arena    arena
 	close    sync.Once
 
@@ -58,17 +60,17 @@ type session struct {
 	readSome func(fd uintptr) bool
 }
 
-func adopt(fd int, identity []byte) (*link.Session, error) {
+func adopt(fd int, identity []byte, rings *budget.Budget) (*link.Session, error) {
 	if err := takeDescriptor(forSession); err != nil {
 		_ = unix.Close(fd)
 		return nil, err
 	}
-	return newSession(os.NewFile(uintptr(fd), "door"), client, identity), nil
+	return newSession(os.NewFile(uintptr(fd), "door"), client, identity, rings), nil
 }
 
 // newSession takes the identity of a door in a folder, or nil.
-func newSession(c socket, r role, identity []byte) *link.Session {
-	s := &session{socket: c, role: r, inFolder: identity != nil, peer: unix.Ucred{Uid: ^uint32(0)}, files: map[wire.LinkID]*files{}}
+func newSession(c socket, r role, identity []byte, rings *budget.Budget) *link.Session {
+	s := &session{socket: c, budget: rings, role: r, inFolder: identity != nil, peer: unix.Ucred{Uid: ^uint32(0)}, files: map[wire.LinkID]*files{}}
 	s.arena.session = s
 	s.raw, _ = c.SyscallConn() // fails for a nil socket only
 	_ = s.raw.Control(func(fd uintptr) {

@@ -5,6 +5,7 @@ package shm
 import (
 	"syscall"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
@@ -14,11 +15,17 @@ import (
 
 // Transport implements [link.Transport] within a network namespace. Its doors are
 // abstract sockets.
-type Transport struct{ memory }
+type Transport struct {
+	memory
+	Budget *budget.Budget
+}
 
 // Folder implements [link.Transport] between network namespaces. Its doors are sockets
 // in the folder that the settings name.
-type Folder struct{ memory }
+type Folder struct {
+	memory
+	Budget *budget.Budget
+}
 
 type memory struct{}
 

@@ -8,11 +8,11 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/fallback"
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rdma"
 	"github.com/go-rdma/rdma/internal/peer"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/transport"
@@ -46,7 +46,7 @@ func simWith(t testing.TB, seed uint64, s *settings.Settings) Network {
 
 // SimTransport returns the RDMA transport on a simulated device, with ample pinned memory.
 func SimTransport(d *sim.Device) *rdma.Transport {
-	return &rdma.Transport{Provider: d, Budget: pinned.NewBudget(settings.GiB)}
+	return &rdma.Transport{Provider: d, Budget: budget.Pinned(settings.GiB)}
 }
 
 // SimSettings are the counterpart of Config(rdmanet.RDMA).

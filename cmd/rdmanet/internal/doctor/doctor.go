@@ -8,7 +8,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/go-rdma/rdma/internal/pinned"
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -34,7 +34,7 @@ type facts struct {
 func Examine(ctx context.Context) Report {
 	f := facts{
 		root: os.DirFS("/"), open: tryOpen, variables: readVariables(os.Environ()),
-		verbs: verbs.Probe(), memlock: pinned.Allowed(),
+		verbs: verbs.Probe(), memlock: budget.DefaultPinned(),
 	}
 	for _, v := range f.variables {
 		if v.err != nil {

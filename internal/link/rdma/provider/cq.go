@@ -4,8 +4,8 @@ import (
 	"math/bits"
 	"os"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sharedcq"
@@ -46,7 +46,7 @@ func generationOf(c *verbs.Completion) sharedcq.Key { return sharedcq.Key(c.ID()
 
 // openerFor opens CQs of at least need entries. It settles for a smaller one
 // than it would like.
-func openerFor(budget *pinned.Budget, device *verbs.Context, need int) cqOpener {
+func openerFor(budget *budget.Budget, device *verbs.Context, need int) cqOpener {
 	return func(others, opened int) (cq nativeCQ, err error) {
 		channel, err := device.NewCompletionChannel()
 		if err != nil {
@@ -67,7 +67,7 @@ func openerFor(budget *pinned.Budget, device *verbs.Context, need int) cqOpener 
 	}
 }
 
-func allocateCQ(budget *pinned.Budget, device *verbs.Context, config verbs.CompletionQueueConfig) (nativeCQ, error) {
+func allocateCQ(budget *budget.Budget, device *verbs.Context, config verbs.CompletionQueueConfig) (nativeCQ, error) {
 	size := settings.Size(max((config.Entries+1)*entrySize, os.Getpagesize()) + os.Getpagesize())
 	if err := budget.Take(size); err != nil {
 		return nativeCQ{}, err

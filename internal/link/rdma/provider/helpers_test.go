@@ -17,9 +17,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/tasks"
@@ -43,7 +43,7 @@ func newProvider(t *testing.T) (*Provider, netip.Addr) {
 	t.Helper()
 	addr := lab.RequireRDMA(t)
 	leak.Check(t)
-	p := New(pinned.NewBudget(settings.GiB))
+	p := New(budget.Pinned(settings.GiB))
 	t.Cleanup(func() {
 		used, _ := p.budget.Usage()
 		assert.Zero(t, used, "pinned memory still on the account")

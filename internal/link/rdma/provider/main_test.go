@@ -10,8 +10,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
@@ -23,7 +23,7 @@ func TestMain(m *testing.M) { lab.Main(m, map[string]lab.Role{"puppet": puppet})
 // connection until it fails. It answers "ok" or the code of a reason, and says
 // "lost" when a listener fails.
 func puppet([]string) error {
-	p := New(pinned.NewBudget(settings.GiB))
+	p := New(budget.Pinned(settings.GiB))
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
 		verb, text, _ := strings.Cut(lines.Text(), " ")
 		addr, err := netip.ParseAddrPort(text)

@@ -9,8 +9,8 @@ import (
 	"net/netip"
 	"sync/atomic"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sharedcq"
 	"github.com/go-rdma/rdma/verbs"
@@ -18,10 +18,10 @@ import (
 
 // Provider implements [rc.Provider] on this host's devices.
 type Provider struct {
-	budget *pinned.Budget
+	budget *budget.Budget
 	survey survey
 	cqs    sharedcq.Pool[*verbs.Context, verbs.Completion, *verbs.CompletionQueue]
-	opener func(budget *pinned.Budget, device *verbs.Context, need int) cqOpener
+	opener func(budget *budget.Budget, device *verbs.Context, need int) cqOpener
 	// home is the address by which this host last reached itself.
 	home atomic.Pointer[netip.Addr]
 }
@@ -30,7 +30,7 @@ var _ rc.Provider = (*Provider)(nil)
 
 // New returns a provider whose completion queues draw on budget. It loads and
 // opens nothing until it is used.
-func New(budget *pinned.Budget) *Provider {
+func New(budget *budget.Budget) *Provider {
 	return &Provider{budget: budget, survey: survey{look: lookAtHost}, opener: openerFor}
 }
 

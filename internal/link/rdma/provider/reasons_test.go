@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/verbs"
 )
@@ -44,7 +44,7 @@ func TestUnusableDevicesAreSkipped(t *testing.T) {
 }
 
 func TestAMissingDeviceIsRememberedBriefly(t *testing.T) {
-	p, looks := New(pinned.NewBudget(0)), 0
+	p, looks := New(budget.Pinned(0)), 0
 	p.survey.look = func() ([]card, error) {
 		if looks++; looks == 1 {
 			return nil, reason.New(reason.NoLibrary, "not yet")

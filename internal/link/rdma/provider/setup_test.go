@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
@@ -271,7 +271,7 @@ func TestRDMAAllowedDevices(t *testing.T) {
 func TestRDMABudgetBoundsTheQueues(t *testing.T) {
 	p, addr := newProvider(t)
 	startEcho(t, listen(t, p, at(addr), false, rc.Options{}))
-	poor := New(pinned.NewBudget(8 * settings.KiB))
+	poor := New(budget.Pinned(8 * settings.KiB))
 	requireCode(t, reason.Memlock, try(poor, at(addr), rc.Options{}))
 	poor.budget.SetLimit(256 * settings.KiB)
 	require.NoError(t, try(poor, at(addr), rc.Options{}))

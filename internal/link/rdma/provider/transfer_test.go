@@ -18,8 +18,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/link/rc"
-	"github.com/go-rdma/rdma/internal/pinned"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sharedcq"
@@ -140,7 +140,7 @@ func TestRDMADestroyDeliversWhatCameBefore(t *testing.T) {
 	p, addr := newProvider(t)
 	// The server's CQ poller sleeps for good, so only Poll and Destroy can deliver.
 	deaf := New(p.budget)
-	deaf.opener = func(budget *pinned.Budget, device *verbs.Context, need int) cqOpener {
+	deaf.opener = func(budget *budget.Budget, device *verbs.Context, need int) cqOpener {
 		return func(others, opened int) (nativeCQ, error) {
 			cq, err := openerFor(budget, device, need)(others, opened)
 			cq.Channel = deafChannel{cq.Channel}

@@ -1,4 +1,4 @@
-package pinned
+package budget
 
 import (
 	"golang.org/x/sys/unix"
@@ -10,9 +10,9 @@ import (
 // memory cannot be reclaimed, so it needs one all the same.
 const unlimited = settings.GiB
 
-// Allowed returns the default budget: RLIMIT_MEMLOCK, or 1 GiB if there is no
+// DefaultPinned returns the default budget: RLIMIT_MEMLOCK, or 1 GiB if there is no
 // limit or CAP_IPC_LOCK lifts it.
-func Allowed() settings.Size {
+func DefaultPinned() settings.Size {
 	var limit unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur > 1<<60 {
 		return unlimited

@@ -1,4 +1,4 @@
-package pinned_test
+package budget_test
 
 import (
 	"math"
@@ -8,19 +8,19 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/pinned"
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/tasks"
 )
 
-func usage(b *pinned.Budget) [2]settings.Size {
+func usage(b *budget.Budget) [2]settings.Size {
 	used, limit := b.Usage()
 	return [2]settings.Size{used, limit}
 }
 
 func TestBudgetGivesExactlyItsLimit(t *testing.T) {
-	b := pinned.NewBudget(100)
+	b := budget.Pinned(100)
 	require.NoError(t, b.Take(60))
 	require.Error(t, b.Take(41))
 	require.Error(t, b.Take(math.MaxInt64))
@@ -30,7 +30,7 @@ func TestBudgetGivesExactlyItsLimit(t *testing.T) {
 }
 
 func TestRefusalGivesTheSizesAndTheRemedy(t *testing.T) {
-	b := pinned.NewBudget(8 * settings.MiB)
+	b := budget.Pinned(8 * settings.MiB)
 	require.NoError(t, b.Take(7*settings.MiB))
 	err := b.Take(2 * settings.MiB)
 	require.Error(t, err)
@@ -39,7 +39,7 @@ func TestRefusalGivesTheSizesAndTheRemedy(t *testing.T) {
 }
 
 func TestLowerLimitLeavesWhatIsTaken(t *testing.T) {
-	b := pinned.NewBudget(100)
+	b := budget.Pinned(100)
 	require.NoError(t, b.Take(80))
 	b.SetLimit(50)
 	assert.Equal(t, [2]settings.Size{80, 50}, usage(b))
@@ -49,7 +49,7 @@ func TestLowerLimitLeavesWhatIsTaken(t *testing.T) {
 }
 
 func TestConcurrentTakersShareTheLimit(t *testing.T) {
-	b := pinned.NewBudget(3000)
+	b := budget.Pinned(3000)
 	var takers tasks.Group
 	var granted atomic.Int64
 	for range 8 {

@@ -1,0 +1,40 @@
+package shm
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/settings"
+)
+
+// A page of a ring is charged to the process that touches it first, which is its writer. So
+// each side draws on its budget for its outgoing ring alone, and only as far as that has grown.
+
+// linkCost is what a link draws to begin with: the first of its ring, and its board and state.
+const linkCost = link.FirstWindow + 4*settings.KiB
+
+// resize implements [link.Link.Resize].
+func (d *driver) resize(window int) bool {
+	d.arena.mu.Lock()
+	defer d.arena.mu.Unlock()
+	budget, more := d.arena.session.budget, settings.Size(max(window, link.FirstWindow)-d.window)
+	if more <= 0 {
+		budget.Return(-more)
+	} else if budget.Take(more) != nil {
+		return false
+	} else if !populate(d.chunk.ring(int(d.place.slot), d.arena.session.role), d.window, window) {
+		budget.Return(more)
+		return false
+	}
+	d.window += int(more)
+	return true
+}
+
+// populate has a shortage show as an error, where the first write to a page would get SIGBUS.
+// Linux before 5.14 cannot.
+func populate(ring []byte, from, to int) bool {
+	err := unix.Madvise(ring[from-from%unix.Getpagesize():to], unix.MADV_POPULATE_WRITE)
+	return !errors.Is(err, unix.EFAULT) && !errors.Is(err, unix.ENOMEM)
+}
