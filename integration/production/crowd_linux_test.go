@@ -61,6 +61,13 @@ func crowdRole(args []string) error {
 			}
 			return "ok"
 		},
+		"last": func(string) string { // keeps the last connection busy for a moment, and gives its transport
+			last := c.conns[len(c.conns)-1]
+			if err := echo(last, testnet.Payload{Size: 300 << 10}); err != nil {
+				return outcome(err)
+			}
+			return rdmanet.Inspect(last).Transport.String()
+		},
 		"count": func(kind string) string { return strconv.Itoa(c.kinds[kind]) },
 		"reasons": func(string) string { // of the connections that are on TCP now
 			reasons := map[string]int{}
@@ -330,6 +337,10 @@ func TestRDMAMemlockIsABudget(t *testing.T) {
 			assert.Equal(t, atLeast == 0, fast == 0)
 			assert.Equal(t, 200-fast, count(t, client, "memlock"))
 			assert.Equal(t, fmt.Sprint(0, fast, 200-fast), ask(t, server, "open"))
+			if fast > 0 {
+				await(t, client, "last", "rdma") // from one that is idle
+				require.Equal(t, "ok", ask(t, client, "echo 5000"))
+			}
 		})
 	}
 }
