@@ -239,11 +239,12 @@ func (c *comeback) reach(ctx context.Context) (p *Peer) {
 	}
 	session, err := c.transport.Dial(ctx, c.key.address, intro, c.settings)
 	e.do(func() {
-		if err == nil {
+		switch {
+		case err == nil:
 			p = e.newClient(c.transport, session, c.key, c.settings)
-		} else if reason.Of(err).Code == reason.NotSeen {
+		case reason.Of(err).Code == reason.NotSeen:
 			members[0].leaveComeback()
-		} else if busy {
+		case busy:
 			e.reclaim(err)
 		}
 	})

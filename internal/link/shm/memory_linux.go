@@ -20,11 +20,12 @@ func (d *driver) resize(window int) bool {
 	d.arena.mu.Lock()
 	defer d.arena.mu.Unlock()
 	budget, more := d.arena.session.budget, settings.Size(max(window, link.FirstWindow)-d.window)
-	if more <= 0 {
+	switch {
+	case more <= 0:
 		budget.Return(-more)
-	} else if budget.Take(more) != nil {
+	case budget.Take(more) != nil:
 		return false
-	} else if !populate(d.chunk.ring(int(d.place.slot), d.arena.session.role), d.window, window) {
+	case !populate(d.chunk.ring(int(d.place.slot), d.arena.session.role), d.window, window):
 		budget.Return(more)
 		return false
 	}
