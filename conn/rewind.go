@@ -106,7 +106,7 @@ func (s *stream) trim() {
 	w, p := &s.wr, &s.wr.pages
 	w.turn.Lock()
 	defer s.leaveWriter()
-	if w.lease == nil && w.overflowed != nil && !w.has(closed|broken) {
+	if w.lease == nil && w.overflowed != nil && w.overflowed.Direct() && !w.has(closed|broken) {
 		s.trimAfterOverflow()
 		return
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/go-rdma/rdma/internal/settings"
 )
 
-func TestMemoryLimit(t *testing.T) {
+func TestGroupLimit(t *testing.T) {
 	const v1, v2, host = "4:memory:/pod/app\n3:cpu,cpuacct:/x\n", "0::/pod/app\n", 8 * settings.GiB
 	for name, c := range map[string]struct {
 		groups string
@@ -29,6 +29,6 @@ func TestMemoryLimit(t *testing.T) {
 		for file, text := range c.files {
 			root["sys/fs/cgroup/"+file] = &fstest.MapFile{Data: []byte(text)}
 		}
-		assert.Equal(t, c.want, memoryLimit(root, host), name)
+		assert.Equal(t, c.want, min(groupLimit(root), host), name)
 	}
 }
