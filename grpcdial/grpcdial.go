@@ -6,15 +6,21 @@
 //
 // A server needs no option: it serves a listener from [rdmanet.Listen].
 //
-// The dialer follows HTTPS_PROXY and NO_PROXY. grpc-go resolves a target's name
-// before any custom dialer sees it, so if NO_PROXY lists names, only a target of
-// the form passthrough:///name:port goes through the proxy. grpc-go sets
-// TCP_USER_TIMEOUT only on connections that are plain TCP.
+// The dialer does what gRPC's own does: it follows HTTPS_PROXY and NO_PROXY,
+// reaches Unix sockets, and switches on TCP keepalive with the system's periods.
+// To learn a target's name, the package wraps gRPC's "dns" resolver. That changes
+// nothing for a client with another dialer.
+//
+// gRPC shows a dialer none of the client's other options. So [grpc.WithNoProxy]
+// and WithLocalDNSResolution have no effect on it, a proxy does not see the text of
+// [grpc.WithUserAgent], and a keepalive's Timeout reaches the socket only through
+// [UserTimeout].
 package grpcdial
 
 import (
 	"context"
 	"net"
+	"reflect"
 	"strings"
 
 	"google.golang.org/grpc"
@@ -27,7 +33,7 @@ import (
 // rdmanet's defaults. Targets with the schemes unix and unix-abstract reach
 // their Unix socket, as they do without it.
 func Dialer() func(context.Context, string) (net.Conn, error) {
-	return contextDialer(nil)
+	return dialer{}.dial
 }
 
 // Option returns the option that makes a client dial with [Dialer].
@@ -36,8 +42,9 @@ func Option() grpc.DialOption {
 }
 
 // WithDialer is like [Option], but dials with d. A nil d means the defaults.
+// Keepalive is as in gRPC, unless d sets it.
 func WithDialer(d *rdmanet.Dialer) grpc.DialOption {
-	return grpc.WithContextDialer(contextDialer(d))
+	return grpc.WithContextDialer(dialer{d}.dial)
 }
 
 // Inspect describes the connection that carries an RPC, given the context of
@@ -57,23 +64,33 @@ func InspectPeer(p *peer.Peer) rdmanet.Info {
 	return rdmanet.InspectAddrs(p.LocalAddr, p.Addr)
 }
 
-func contextDialer(d *rdmanet.Dialer) func(context.Context, string) (net.Conn, error) {
-	if d == nil {
-		d = new(rdmanet.Dialer)
+type dialer struct{ base *rdmanet.Dialer }
+
+// dial is handed to gRPC as a method value, by which [isOurs] knows it.
+func (d dialer) dial(ctx context.Context, target string) (net.Conn, error) {
+	var base rdmanet.Dialer
+	if d.base != nil {
+		base = *d.base
 	}
-	return func(ctx context.Context, target string) (net.Conn, error) {
-		network, address := split(target)
-		if network == "tcp" {
-			proxy, err := proxyFor(address)
-			if err != nil {
-				return nil, err
-			}
-			if proxy != nil {
-				return dialThrough(ctx, d, proxy, address)
-			}
+	if base.Net.KeepAlive == 0 && !base.Net.KeepAliveConfig.Enable {
+		base.Net.KeepAliveConfig = net.KeepAliveConfig{Enable: true, Idle: -1, Interval: -1, Count: -1}
+	}
+	network, address := split(target)
+	if network == "tcp" && !isExempt(ctx) {
+		proxy, err := proxyFor(address)
+		if err != nil {
+			return nil, err
 		}
-		return d.DialContext(ctx, network, address)
+		if proxy != nil {
+			return dialThrough(ctx, &base, proxy, address)
+		}
 	}
+	return base.DialContext(ctx, network, address)
+}
+
+// isOurs reports whether f came from this package. All values of one method share their code.
+func isOurs(f func(context.Context, string) (net.Conn, error)) bool {
+	return reflect.ValueOf(f).Pointer() == reflect.ValueOf(dialer{}.dial).Pointer()
 }
 
 // split turns what grpc-go hands a custom dialer into package net's terms. A

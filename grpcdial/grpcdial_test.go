@@ -147,9 +147,21 @@ func TestRefusedDialMakesTheCallUnavailable(t *testing.T) {
 	l := testnet.Plain().Listener(t)
 	require.NoError(t, l.Close())
 
+	_, want := connect(t, l.Addr().String()).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{})
 	_, err := connect(t, l.Addr().String(), grpcdial.Option()).Check(t.Context(), &grpc_health_v1.HealthCheckRequest{})
 	assert.Equal(t, codes.Unavailable, status.Code(err))
-	assert.ErrorContains(t, err, "refused")
+	require.EqualError(t, err, want.Error())
+
+	// A blocking dial gives up only on an error that is not temporary.
+	block := func(option grpc.DialOption) error {
+		ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
+		defer cancel()
+		_, err := grpc.DialContext(ctx, l.Addr().String(), option, grpc.WithBlock(), grpc.FailOnNonTempDialError(true), //nolint:staticcheck // Programs still do so.
+			grpc.WithTransportCredentials(insecure.NewCredentials()))
+		require.ErrorContains(t, err, "refused")
+		return err
+	}
+	assert.EqualError(t, block(grpcdial.Option()), block(grpc.EmptyDialOption{}).Error())
 }
 
 func TestNoPeerIsUnmanaged(t *testing.T) {

@@ -9,41 +9,18 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/netip"
+	"net/http/httputil"
 	"net/url"
-	"strings"
 
-	"golang.org/x/net/http/httpproxy"
+	"google.golang.org/grpc"
 
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
 // proxyFor returns the proxy that the environment names for an address, or nil.
 // grpc-go leaves that to a custom dialer.
-//
-// It also resolves a name before the dialer sees it. So if NO_PROXY lists names,
-// an IP address may stand for one of them, and must not go to the proxy.
 func proxyFor(address string) (*url.URL, error) {
-	config := httpproxy.FromEnvironment()
-	if _, err := netip.ParseAddrPort(address); err == nil && listsNames(config.NoProxy) {
-		return nil, nil
-	}
-	return config.ProxyFunc()(&url.URL{Scheme: "https", Host: address})
-}
-
-// listsNames reports whether a NO_PROXY list has a name other than localhost.
-func listsNames(noProxy string) bool {
-	for entry := range strings.SplitSeq(noProxy, ",") {
-		entry = strings.TrimSpace(entry)
-		if host, _, err := net.SplitHostPort(entry); err == nil {
-			entry = host
-		}
-		entry, _, _ = strings.Cut(entry, "/")
-		if entry != "" && !strings.EqualFold(entry, "localhost") && net.ParseIP(entry) == nil {
-			return true
-		}
-	}
-	return false
+	return http.ProxyFromEnvironment(&http.Request{URL: &url.URL{Scheme: "https", Host: address}})
 }
 
 // dialThrough opens a tunnel to address. Like grpc-go, it speaks plain HTTP to the
@@ -65,11 +42,12 @@ func dialThrough(ctx context.Context, d *rdmanet.Dialer, proxy *url.URL, address
 	return c, nil
 }
 
-// maxResponse bounds the proxy's status line and headers.
+// maxResponse bounds the proxy's answer.
 const maxResponse = 64 << 10
 
 func connect(c net.Conn, user *url.Userinfo, address string) error {
 	request := &http.Request{Method: http.MethodConnect, URL: &url.URL{Host: address}, Header: http.Header{}}
+	request.Header.Set("User-Agent", "grpc-go/"+grpc.Version)
 	if user != nil {
 		password, _ := user.Password()
 		request.Header.Set("Proxy-Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(user.Username()+":"+password)))
@@ -77,12 +55,20 @@ func connect(c net.Conn, user *url.Userinfo, address string) error {
 	if err := request.Write(c); err != nil {
 		return err
 	}
-	// The response's body is the tunnel, so it is neither read nor closed.
 	response, err := http.ReadResponse(bufio.NewReader(byteReader{io.LimitReader(c, maxResponse)}), request)
-	if err == nil && response.StatusCode != http.StatusOK {
-		err = fmt.Errorf("the proxy answered %q", response.Status)
+	if err != nil {
+		return err
 	}
-	return err
+	// Close skips a body of a declared length. Without one it reads nothing: the rest is the tunnel.
+	defer response.Body.Close()
+	if response.StatusCode == http.StatusOK {
+		return nil
+	}
+	answer, err := httputil.DumpResponse(response, true)
+	if err != nil {
+		answer = []byte(response.Status)
+	}
+	return fmt.Errorf("the proxy answered %q", answer)
 }
 
 // byteReader keeps a bufio.Reader from reading ahead into the server's first bytes.

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"syscall"
 	"testing"
 
@@ -18,39 +19,11 @@ import (
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
-func setProxy(t *testing.T, proxy, noProxy string) {
-	t.Setenv("https_proxy", proxy)
-	t.Setenv("HTTPS_PROXY", proxy)
-	t.Setenv("no_proxy", noProxy)
-	t.Setenv("NO_PROXY", noProxy)
-}
-
-func TestEnvironmentChoosesTheProxy(t *testing.T) {
-	for _, c := range []struct {
-		noProxy, address string
-		proxied          bool
-	}{
-		{"", "192.0.2.7:443", true},
-		{"", "127.0.0.1:443", false},
-		{"localhost, 10.0.0.0/8,::1,[2001:db8::1]:80,", "192.0.2.7:443", true},
-		{"192.0.2.0/24", "192.0.2.7:443", false},
-		{"*", "db.example:443", false},
-		{".internal", "db.example:443", true},
-		{".internal", "db.internal:443", false},
-		{".internal", "192.0.2.7:443", false},
-	} {
-		setProxy(t, "http://127.0.0.1:3128", c.noProxy)
-		proxy, err := proxyFor(c.address)
-		require.NoError(t, err)
-		assert.Equal(t, c.proxied, proxy != nil, "%+v", c)
-	}
-}
-
 // throughProxy dials a remote address while a proxy gives the answer, or ends the
 // dial's context if there is none. The dialer can reach nothing but the proxy.
 func throughProxy(t *testing.T, answer string) (net.Conn, error) {
 	l := testnet.Plain().Listener(t)
-	setProxy(t, "http://user:secret@"+l.Addr().String(), "")
+	proxy := &url.URL{User: url.UserPassword("user", "secret"), Host: l.Addr().String()}
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	go func() {
@@ -76,7 +49,7 @@ func throughProxy(t *testing.T, answer string) (net.Conn, error) {
 		}
 		return nil
 	}
-	return contextDialer(d)(ctx, "192.0.2.7:443")
+	return dialThrough(ctx, d, proxy, "192.0.2.7:443")
 }
 
 func TestTunnelKeepsTheServersFirstBytes(t *testing.T) {
