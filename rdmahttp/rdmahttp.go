@@ -10,52 +10,40 @@ package rdmahttp
 
 import (
 	"cmp"
+	"errors"
 	"net"
 	"net/http"
 	"net/netip"
-	"time"
+	"os"
 
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
-// NewClient returns a client like [http.DefaultClient] that dials with rdmanet.
-// It has its own pool of connections, so make one and keep it.
-func NewClient() *http.Client { return &http.Client{Transport: NewTransport(nil)} }
-
-// NewTransport returns a transport like [http.DefaultTransport] that dials with d.
-// A nil d means rdmanet's defaults, with net/http's dial timeout and keepalive.
-func NewTransport(d *rdmanet.Dialer) *http.Transport {
-	if d == nil {
-		d = &rdmanet.Dialer{Net: net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}}
-	}
-	return &http.Transport{
-		Proxy:                 http.ProxyFromEnvironment,
-		DialContext:           d.DialContext,
-		ForceAttemptHTTP2:     true, // any DialContext switches HTTP/2 off without this
-		MaxIdleConns:          100,
-		IdleConnTimeout:       90 * time.Second,
-		TLSHandshakeTimeout:   10 * time.Second,
-		ExpectContinueTimeout: time.Second,
-	}
-}
-
 // ListenAndServe is [http.Server.ListenAndServe] on rdmanet.
 func ListenAndServe(s *http.Server) error {
-	l, err := rdmanet.Listen("tcp", cmp.Or(s.Addr, ":http"))
-	if err != nil {
-		return err
-	}
-	return s.Serve(l)
+	return listenAndServe(cmp.Or(s.Addr, ":http"), s.Serve, s.ListenAndServe)
 }
 
 // ListenAndServeTLS is [http.Server.ListenAndServeTLS] on rdmanet.
 func ListenAndServeTLS(s *http.Server, certFile, keyFile string) error {
-	l, err := rdmanet.Listen("tcp", cmp.Or(s.Addr, ":https"))
+	return listenAndServe(cmp.Or(s.Addr, ":https"),
+		func(l net.Listener) error { return s.ServeTLS(l, certFile, keyFile) },
+		func() error { return s.ListenAndServeTLS(certFile, keyFile) })
+}
+
+func listenAndServe(address string, serve func(net.Listener) error, original func() error) error {
+	l, err := rdmanet.Listen("tcp", address)
+	if call := new(os.SyscallError); errors.As(err, &call) && call.Syscall == "bind" {
+		// A server that was shut down returns ErrServerClosed although a successor has its
+		// port. Only the original can tell, and otherwise it fails in the same way. If the
+		// port has become free between the two calls, it serves on TCP.
+		return original()
+	}
 	if err != nil {
 		return err
 	}
 	defer l.Close() // the server leaves it open if the certificate does not load
-	return s.ServeTLS(l, certFile, keyFile)
+	return serve(l)
 }
 
 // Inspect describes the connection on which a handler's request came. Call it
