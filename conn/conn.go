@@ -17,7 +17,7 @@ import (
 	"github.com/go-rdma/rdma/internal/sock"
 )
 
-// Conn has the methods of *net.TCPConn, except those that would expose the lifeline to
+// Conn has the methods of *net.TCPConn, except File, which would expose the lifeline to
 // writes from outside.
 //
 // It is only a handle. Peers and timers refer to the stream behind it, so the garbage
@@ -25,6 +25,9 @@ import (
 type Conn struct {
 	s       *stream
 	cleanup runtime.Cleanup
+
+	raw      rawWrites
+	controls int // calls of Control in progress, under the lock of the stream's keepAlive
 }
 
 // New takes over a TCP connection. join makes the stream known to its engine.
@@ -87,7 +90,11 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 // Close implements net.Conn. It never waits for the peer's program.
 func (c *Conn) Close() error {
 	var wasOpen bool
-	if bubble.Avoid(func() { wasOpen = c.s.close() }); !wasOpen {
+	bubble.Avoid(func() {
+		c.finishRawWrite(closed)
+		wasOpen = c.s.close()
+	})
+	if !wasOpen {
 		return c.wrap("close", net.ErrClosed)
 	}
 	c.cleanup.Stop()
@@ -98,7 +105,12 @@ func (c *Conn) Close() error {
 func (c *Conn) CloseRead() error { return c.wrap("close", errOutside(c.s.closeRead)) }
 
 // CloseWrite ends the outgoing stream.
-func (c *Conn) CloseWrite() error { return c.wrap("close", errOutside(c.s.closeWrite)) }
+func (c *Conn) CloseWrite() error {
+	return c.wrap("close", errOutside(func() error {
+		c.finishRawWrite(shut)
+		return c.s.closeWrite()
+	}))
+}
 
 // LocalAddr returns the lifeline's local address.
 func (c *Conn) LocalAddr() net.Addr { return c.s.lifeline.LocalAddr() }

@@ -30,6 +30,7 @@ type reader struct {
 	overflows  bool                  // the run in progress ends at end
 	end        ringbuf.Pos
 	giveUpAt   time.Time // on the session, once the lifeline has ended during this run
+	ahead      readAhead
 
 	_ [64]byte // keeps the writer's fields off these cache lines
 }
@@ -96,6 +97,10 @@ func (s *stream) next(p []byte, block bool) (ring []byte, n int, err error) {
 		f := r.load()
 		if err := f.interruption(); err != nil {
 			return nil, 0, err
+		}
+		if f&hasAhead != 0 {
+			n, err := r.takeAhead(p)
+			return nil, n, err
 		}
 		if r.lease == nil {
 			if block {

@@ -22,7 +22,7 @@ func (r receiver) FillPipe(p *sock.Pipe, limit int) error {
 	}
 	s.rd.turn.Lock()
 	defer s.leaveReader()
-	if ring, _, err := s.next(nil, true); ring != nil || err != nil {
+	if ring, _, err := s.next(nil, true); ring != nil || err != nil || s.rd.has(hasAhead) {
 		return err
 	}
 	err := p.Fill(s.lifeline, func(move func(int) int) {

@@ -88,7 +88,7 @@ func TestRDMAContract(t *testing.T) {
 
 func runRules(t *testing.T, n testnet.Network, extra ...rule) {
 	t.Helper()
-	rules := slices.Concat(extra, sharedRules)
+	rules := slices.Concat(extra, sharedRules, rawRules)
 	if n.Transport != rdmanet.TCP {
 		rules = append(rules, acceleratedRules...)
 	}

@@ -41,7 +41,9 @@ func addressesAreTCPAddrs(t *testing.T, n testnet.Network) {
 func lifelineIsOutOfReach(t *testing.T, n testnet.Network) {
 	client, server := pair(t, n)
 	for _, c := range []net.Conn{client, server} {
-		assert.NotImplements(t, (*syscall.Conn)(nil), c)
+		// Package os would send files to the descriptor that it finds by this method.
+		_, exposes := reflect.TypeOf(rawOf(t, c)).MethodByName("PollFD")
+		assert.False(t, exposes, "the RawConn of %T has PollFD", c)
 		assert.NotImplements(t, (*interface{ File() (*os.File, error) })(nil), c)
 		// Embedding would also promote the unexported method behind net.Buffers.
 		_, embeds := reflect.Indirect(reflect.ValueOf(c)).Type().FieldByName("TCPConn")
@@ -202,4 +204,12 @@ func acceptAndClose(l net.Listener) error {
 		return err
 	}
 	return c.Close()
+}
+
+func rawOf(t *testing.T, c net.Conn) syscall.RawConn {
+	t.Helper()
+	require.Implements(t, (*syscall.Conn)(nil), c)
+	raw, err := c.(syscall.Conn).SyscallConn()
+	require.NoError(t, err)
+	return raw
 }

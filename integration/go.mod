@@ -13,10 +13,14 @@ require (
 	google.golang.org/grpc v1.67.0
 )
 
-require github.com/go-rdma/rdma v0.0.0
+require (
+	github.com/go-rdma/rdma v0.0.0
+	github.com/go-sql-driver/mysql v1.9.3
+)
 
 require (
 	cloud.google.com/go/compute/metadata v0.5.0 // indirect
+	filippo.io/edwards25519 v1.1.0 // indirect
 	github.com/cespare/xxhash/v2 v2.3.0 // indirect
 	github.com/cncf/xds/go v0.0.0-20240723142845-024c85f92f20 // indirect
 	github.com/davecgh/go-spew v1.1.1 // indirect
