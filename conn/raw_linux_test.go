@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"os"
 	"syscall"
 	"testing"
 	"time"
@@ -173,4 +174,19 @@ func TestKeepAliveThatControlSetsHolds(t *testing.T) {
 			assert.Equal(t, idle, keepAliveOf(t, p.a))
 		})
 	}
+}
+
+func TestRawWriteBeyondTheRingOutlastsItsDeadline(t *testing.T) {
+	leak.Check(t)
+	a, b := pair(t, sharedMemory(t))
+	payload := testnet.Payload{Seed: 3, Size: 4 * ring}
+	require.NoError(t, rawOf(t, a).Write(func(fd uintptr) bool {
+		n, err := unix.Write(int(fd), payload.Bytes())
+		assert.NoError(t, errors.Join(err, a.SetWriteDeadline(time.Now())))
+		assert.Equal(t, payload.Size, n)
+		return true
+	}))
+	_, err := a.Write([]byte{1})
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+	require.NoError(t, errors.Join(a.Close(), payload.VerifyAll(b)))
 }

@@ -108,7 +108,7 @@ func (s *stream) fillWhole(p []byte) error {
 		piece := p
 		if s.secure(); w.lease != nil && s.refreshCredit() {
 			if space := w.ring.Space().Length; space > 0 {
-				piece = p[:min(len(p), int(space))]
+				piece = p[:min(len(p), space)]
 			} else if !w.lease.claimed.Load() && s.isConfirmed() {
 				s.overflow()
 			}
