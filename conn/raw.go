@@ -2,7 +2,9 @@ package conn
 
 import (
 	"net"
+	"reflect"
 	"runtime"
+	"strings"
 	"syscall"
 	"time"
 
@@ -37,7 +39,17 @@ func (r rawConn) Read(f func(fd uintptr) bool) error {
 		defer runtime.KeepAlive(r.c)
 		return r.socket.Read(f)
 	}
+	if isSendFile(f) {
+		return r.c.wrap("raw-read", syscall.EINVAL)
+	}
 	return r.c.wrap("raw-read", r.c.rawRead(f))
+}
+
+// isSendFile reports whether f is package net's attempt at sendfile, which Go 1.26 makes for
+// each io.CopyN to a TCP connection. That fails on any socket, and package net then uses Read.
+// A stand-in for it would make a copy of 4 KiB take eight times as long.
+func isSendFile(f func(uintptr) bool) bool {
+	return strings.HasPrefix(runtime.FuncForPC(reflect.ValueOf(f).Pointer()).Name(), "net.sendFile.")
 }
 
 func (r rawConn) Write(f func(fd uintptr) bool) error {

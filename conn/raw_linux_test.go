@@ -190,3 +190,15 @@ func TestRawWriteBeyondTheRingOutlastsItsDeadline(t *testing.T) {
 	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
 	require.NoError(t, errors.Join(a.Close(), payload.VerifyAll(b)))
 }
+
+func TestCopyNToASocketReadsNothingAhead(t *testing.T) {
+	leak.Check(t)
+	a, b := pair(t, sharedMemory(t))
+	near, _ := plainEnds(t)
+	require.NoError(t, testnet.Payload{Seed: 4, Size: 1000}.Send(a))
+	before, _ := trafficOf(b, transport.SharedMemory)
+	_, err := io.CopyN(near, b, 100)
+	require.NoError(t, err)
+	after, _ := trafficOf(b, transport.SharedMemory)
+	assert.Equal(t, 100, after-before)
+}

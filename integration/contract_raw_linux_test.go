@@ -18,7 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
+	"github.com/go-rdma/rdma/rdmanet"
 )
 
 // rawRules are those for SyscallConn. They hold for TCP too.
@@ -34,6 +36,22 @@ var rawRules = []rule{
 	rawReadMayWrite,
 	rawCallsFailAsInPackageNet,
 	controlGetsTheTCPSocket,
+}
+
+// With only TCP allowed a connection is package net's own, so TestContract has none of ours
+// without a link.
+func TestRawWithAPlainPeer(t *testing.T) {
+	dialing, listening := testnet.SharedMemory(t), testnet.SharedMemory(t)
+	dialing.Listen, dialing.Transport = net.Listen, rdmanet.TCP
+	listening.Dial, listening.Transport = testnet.Plain().Dial, rdmanet.TCP
+	for name, n := range map[string]testnet.Network{"dialer": dialing, "acceptor": listening} {
+		for _, check := range rawRules {
+			t.Run(name+"/"+nameOf(check), func(t *testing.T) {
+				leak.Check(t)
+				check(t, n)
+			})
+		}
+	}
 }
 
 // A sight is what a pool sees of an idle connection.
@@ -182,7 +200,7 @@ func rawPeekLeavesBytesToEveryReader(t *testing.T, n testnet.Network) {
 		}
 	}
 	whole := func(w, r net.Conn) error { _, err := io.Copy(w, r); return err }
-	// Package net tries sendfile inside a raw read for each of these.
+	// Package net tries sendfile for each of these.
 	pieces := func(w, r net.Conn) (err error) {
 		for left := payload.Size; left > 0 && err == nil; left -= 50 * kib {
 			_, err = io.Copy(w, io.LimitReader(struct {
