@@ -100,6 +100,7 @@ func (c *Conn) sendFromRead(did sock.Outcome) error {
 // there is something new.
 func (s *stream) readAhead(wait bool) (sock.Ending, error) {
 	r, a := &s.rd, &s.rd.ahead
+	r.timerFired() // the lifeline's timer may have ended a call before this one has fired
 	if err := r.load().interruption(); err != nil {
 		return sock.Open, err
 	}

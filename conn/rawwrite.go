@@ -38,6 +38,7 @@ func (c *Conn) rawWrite(f func(fd uintptr) bool) error {
 	w.enter()
 	defer s.leaveWriter()
 	for first := true; ; first = false {
+		w.timerFired() // the lifeline's timer may have ended a wait before this one has fired
 		if s.reviewRun(); w.owes {
 			s.secure()
 		}
