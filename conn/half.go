@@ -19,11 +19,12 @@ import (
 type flags uint32
 
 const (
-	closed  flags = 1 << iota // by Close
-	expired                   // the deadline has passed
-	shut                      // by CloseRead or CloseWrite
-	broken                    // writing: the stream has been reset
-	gone                      // writing: Close has let go of the socket
+	closed   flags = 1 << iota // by Close
+	expired                    // the deadline has passed
+	shut                       // by CloseRead or CloseWrite
+	broken                     // writing: the stream has been reset
+	gone                       // writing: Close has let go of the socket
+	hasAhead                   // reading: a raw read has left bytes or an error
 
 	// These three are lowered by whoever acts on them.
 	changed    // the path state, a lease or the member has changed

@@ -13,8 +13,6 @@ import (
 )
 
 const (
-	// hasAhead is the reader's flag that readAhead is not empty.
-	hasAhead flags = 1 << 31
 	// maxAhead is the most that a raw read can see at once. It is TCP's initial receive buffer.
 	maxAhead = 128 << 10
 	// minAhead is the buffer that a raw read holds while it waits.

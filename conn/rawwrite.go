@@ -110,7 +110,7 @@ func (s *stream) fillWhole(p []byte) error {
 		if s.secure(); w.lease != nil && s.refreshCredit() {
 			if space := w.ring.Space().Length; space > 0 {
 				piece = p[:min(len(p), space)]
-			} else if !w.lease.claimed.Load() && s.isConfirmed() {
+			} else if !w.lease.Claimed() && s.isConfirmed() {
 				s.overflow()
 			}
 		}
