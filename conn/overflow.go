@@ -14,14 +14,9 @@ import (
 // the lifeline, where the kernel buffers. The link stays leased. The writer goes back to it
 // once the reader has said through the session that it has come to the end of that run.
 
-const (
-	// overflowAfter is several of a scheduler's time slices, so that a reader which is only
-	// waiting for a core is not taken for one that does not read.
-	overflowAfter = 20 * time.Millisecond
-	// overflowAgainAfter is for a run that the reader has not begun, because it may still be
-	// reading the last overflow. Without it a slow reader would never catch up with the ring.
-	overflowAgainAfter = 250 * time.Millisecond
-)
+// againFactor lengthens the wait in a run that the reader has not begun, because it may still be
+// reading the last overflow. Without it a slow reader would never catch up with the ring.
+const againFactor = 12
 
 // stallClock tells a writer that waits for credit that none has come for a while. The
 // writer's turn guards it.
@@ -43,9 +38,9 @@ func (s *stream) isStalled() bool {
 	if c.started && c.credited == credit && s.isConfirmed() {
 		return true
 	}
-	wait := overflowAfter
+	wait := s.member.Timing().Overflow
 	if w.lease.overflows > 0 && credit <= w.start {
-		wait = overflowAgainAfter
+		wait *= againFactor
 	}
 	if left, ok := w.timeLeft(); ok {
 		wait = min(wait, left/4)

@@ -15,10 +15,7 @@ const (
 	// each of which takes a cache line from the reader.
 	rewindEvery = 12 << 10
 	// kept is how much of an idle ring is not worth giving back.
-	kept      = 8 << 10
-	trimDelay = time.Second
-	// maxTrimDelay bounds the pause while a ring stays unread.
-	maxTrimDelay = 4 * time.Second
+	kept = 8 << 10
 )
 
 // pages is what a writer knows of its ring's memory. Its turn guards it.
@@ -86,7 +83,12 @@ func (l *lease) shrink() {
 	l.window = link.FirstWindow
 }
 
-func (s *stream) armTrim(delay time.Duration) {
+func (s *stream) armTrim() { s.trimIn(s.member.Timing().Trim) }
+
+// putOffTrim looks less often at a ring that stays unread.
+func (s *stream) putOffTrim() { s.trimIn(min(2*s.wr.pages.delay, 4*s.member.Timing().Trim)) }
+
+func (s *stream) trimIn(delay time.Duration) {
 	p := &s.wr.pages
 	p.touched = max(p.touched, s.wr.ring.Reach(0))
 	if p.delay, p.lately, p.seen = delay, 0, s.wr.ring.Written(); p.timer == nil {
@@ -117,9 +119,9 @@ func (s *stream) trim() {
 	idle := w.ring.Written() == p.seen
 	if w.busy || !w.ring.IsEmpty() {
 		if idle {
-			s.armTrim(min(2*p.delay, maxTrimDelay))
+			s.putOffTrim()
 		} else {
-			s.armTrim(trimDelay)
+			s.armTrim()
 		}
 		return
 	}
@@ -129,7 +131,7 @@ func (s *stream) trim() {
 		p.touched = 0
 	}
 	if p.delay = 0; !idle {
-		s.armTrim(trimDelay)
+		s.armTrim()
 	}
 }
 
@@ -144,7 +146,7 @@ func (s *stream) trimAfterOverflow() {
 		l.shrink()
 		p.delay, p.touched = 0, 0
 	case l.writing == unused:
-		s.armTrim(min(2*p.delay, maxTrimDelay))
+		s.putOffTrim()
 	default:
 		p.delay = 0
 	}

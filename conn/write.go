@@ -224,7 +224,7 @@ func (s *stream) publish() {
 	if w.published = written; confirmed {
 		w.confirmed = written
 		if w.needsTrim(0) {
-			s.armTrim(trimDelay)
+			s.armTrim()
 		}
 	}
 }

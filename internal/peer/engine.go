@@ -22,7 +22,7 @@ import (
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
-// Timing says how long peers are kept, and how soon streams return.
+// Timing says how long peers and pages are kept, and how soon streams overflow and return.
 type Timing struct {
 	// Idle is how long a peer without streams, or a free link, is kept.
 	Idle time.Duration
@@ -33,11 +33,22 @@ type Timing struct {
 	// Spacing is the least time between two returns after failures. It doubles, up
 	// to four times, for as long as a path fails again within that time.
 	Spacing time.Duration
+	// Overflow is how long a writer waits at a full ring that is not being read.
+	Overflow time.Duration
+	// Trim is how long a ring keeps pages that it does not need.
+	Trim time.Duration
 }
 
 // DefaultTiming has streams back within about 5 s of a repair, and returns to a path
-// that keeps failing fewer than three times a minute.
-var DefaultTiming = Timing{Idle: 2 * time.Second, Retry: 2 * time.Second, Hold: 2 * time.Second, Spacing: 21 * time.Second}
+// that keeps failing fewer than three times a minute. Overflow is several of a scheduler's time
+// slices, so that a reader which is only waiting for a core is not taken for one that does not read.
+var DefaultTiming = Timing{
+	Idle: 2 * time.Second, Retry: 2 * time.Second, Hold: 2 * time.Second, Spacing: 21 * time.Second,
+	Overflow: 20 * time.Millisecond, Trim: time.Second,
+}
+
+// Timing returns that of the stream's engine.
+func (m *Member) Timing() *Timing { return &m.engine.Timing }
 
 // Engine holds what the dials and listeners of a process share. Its fields are set
 // before its first use.

@@ -60,7 +60,10 @@ func SimSettings() *settings.Settings {
 
 // Timing lets go of peers, and brings streams back, a hundred times sooner than a
 // program's engine does.
-var Timing = peer.Timing{Idle: 20 * time.Millisecond, Retry: 20 * time.Millisecond, Hold: 20 * time.Millisecond, Spacing: 210 * time.Millisecond}
+var Timing = peer.Timing{
+	Idle: 20 * time.Millisecond, Retry: 20 * time.Millisecond, Hold: 20 * time.Millisecond, Spacing: 210 * time.Millisecond,
+	Overflow: peer.DefaultTiming.Overflow, Trim: peer.DefaultTiming.Trim,
+}
 
 // Engine returns one that stands for a process of its own.
 func Engine(transports ...link.Transport) *peer.Engine {
