@@ -13,6 +13,7 @@ import (
 	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
+	"github.com/go-rdma/rdma/ringbuf"
 )
 
 const (
@@ -36,7 +37,9 @@ type tail struct {
 	endErr    error
 	endedOn   *lease // the last on which the session has been told of it
 	closedAt  time.Time
-	discarded int // bytes of input since then
+	discarded int         // bytes of input on the lifeline since then
+	arrived   ringbuf.Pos // in the newest ring, at the last look
+	inputAt   time.Time   // when the first input was seen, in either place
 }
 
 // patience is how long to wait for a peer's device or session that does not answer.
@@ -45,6 +48,9 @@ func (s *stream) patience() time.Duration { return min(s.settings.StallTimeout/2
 // secure ends a write by waiting until its bytes are safe.
 func (s *stream) secure() {
 	w := &s.wr
+	if w.grace < firstWrite {
+		w.grace = 0
+	}
 	if w.lease != nil {
 		if s.publish(); w.confirmed == w.published && !w.unsafe {
 			return
@@ -114,7 +120,7 @@ func (s *stream) tidy() {
 		s.letGo()
 		return
 	case closing && lingering:
-		w.discarded += sock.Discard(s.lifeline) // the peer may be closed, and owe bytes too
+		s.discardInput() // the peer may be closed, and owe bytes too
 	}
 	if !w.unsafe && !w.ended && (closing || w.has(shut)) {
 		s.sendFIN()
@@ -126,13 +132,36 @@ func (s *stream) tidy() {
 	}
 }
 
+// discardInput is called while a closed stream keeps its socket.
+func (s *stream) discardInput() {
+	w := &s.wr
+	last := w.arrived
+	w.arrived = s.newestArrival()
+	if w.discarded += sock.Discard(s.lifeline); w.inputAt.IsZero() && (w.discarded > 0 || w.arrived > last) {
+		w.inputAt = time.Now()
+	}
+}
+
+func (s *stream) newestArrival() ringbuf.Pos {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.leases) == 0 {
+		return 0
+	}
+	return s.leases[len(s.leases)-1].arrived()
+}
+
 // mayMeetResend reports whether closing the socket could lose output, although the
 // program has read all its input. The peer sends bytes again that this side's device has
-// taken but not confirmed, and a closed socket would answer them with a reset.
+// taken but not confirmed, and a closed socket would answer them with a reset. They come all
+// at once. A peer that sends more, or for longer, is still writing, and has to get its error.
 func (s *stream) mayMeetResend() bool {
 	w := &s.wr
 	most := int(s.rd.resendable.Load())
-	return most > 0 && w.discarded <= most && w.counts[transport.TCP].Load()+w.overflowCount.Load() > 0 &&
+	if most == 0 || w.discarded > most || !w.inputAt.IsZero() && time.Since(w.inputAt) > s.patience() {
+		return false
+	}
+	return w.counts[transport.TCP].Load()+w.overflowCount.Load() > 0 &&
 		sock.HealthOf(s.lifeline).Unacked > 0 && !sock.InputOf(s.lifeline).FIN
 }
 
@@ -225,7 +254,7 @@ func (s *stream) close() bool {
 	if s.member.Needs()&peer.LoneMarker != 0 {
 		s.awaitLoneMarker()
 	}
-	w.closedAt = time.Now()
+	w.closedAt, w.arrived = time.Now(), s.newestArrival()
 	s.tidy()
 	// What is owed is lost at an exit, so wait while the kernel takes more of it.
 	for last, since := -1, time.Now(); w.unsafe && time.Since(since) < s.patience(); s.tidy() {

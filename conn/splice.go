@@ -48,7 +48,7 @@ func (d sender) WritePipe(p *sock.Pipe) (total int, err error) {
 	defer s.secure()
 	for p.Len() > 0 && err == nil {
 		var n int
-		if w.lease == nil && !w.vainRecord {
+		if w.lease == nil && w.grace == 0 {
 			n, err = s.spliceLifeline(p)
 		} else {
 			var rest []byte

@@ -36,11 +36,11 @@ type writer struct {
 	pages     pages
 	stall     stallClock
 
-	paused     bool        // a Write has waited for the first link
-	owes       bool        // as the path state has it
-	vainRecord bool        // the last send was a link record, and no byte has followed it
-	vectors    net.Buffers // of the send in progress
-	scratch    [][]byte
+	paused  bool        // a Write has waited for the first link
+	owes    bool        // as the path state has it
+	grace   int         // what is left of firstWrite
+	vectors net.Buffers // of the send in progress
+	scratch [][]byte
 	tail
 }
 
@@ -92,7 +92,7 @@ func (s *stream) writeBuffers(v *net.Buffers) (total int64, err error) {
 		switch {
 		case len((*v)[0]) == 0:
 			err = w.load().interruption()
-		case w.lease != nil:
+		case w.lease != nil, w.grace > 0:
 			n, err = s.fill((*v)[0])
 		default:
 			n, err = s.writeLifeline(*v)
@@ -127,8 +127,16 @@ func (s *stream) fill(p []byte) (n int, err error) {
 			n += copied
 		}
 	}
+	if err != nil && len(p) <= w.grace && !w.has(shut) && (errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)) {
+		n, err = len(p), nil
+	}
+	w.grace = max(0, w.grace-n)
 	return n, err
 }
+
+// firstWrite is how much TCP takes in the first write after the peer's Close. A link record
+// draws the reset before the bytes behind it, so the call that has sent one must not fail yet.
+const firstWrite = 64 << 10
 
 // writeNothing fails as an empty write to the socket does.
 func (s *stream) writeNothing() error {
@@ -232,9 +240,8 @@ func (s *stream) publish() {
 // beginWriteRun follows a link record that the kernel has taken. The caller holds mu.
 func (s *stream) beginWriteRun(id wire.LeaseID) {
 	w, l := &s.wr, s.writable()
-	if l == nil || l.ID != id {
+	if w.grace = firstWrite; l == nil || l.ID != id {
 		s.path.Writer.EndRun(0, nil)
-		w.vainRecord = true
 		return
 	}
 	l.writing, w.lease, w.ring = inUse, l, ringbuf.NewWriter(l.Size(), l.written)
@@ -276,7 +283,7 @@ func (s *stream) endWriteRun() {
 	s.path.Writer.EndRun(uint64(written-w.start), again)
 	l.writing, l.written, w.owes = finished, written, s.path.Writer.Owes()
 	s.mu.Unlock()
-	w.lease, w.vainRecord = nil, written == w.start
+	w.lease = nil
 	w.onRing.Store(false)
 	w.setOnSocket(true)
 	s.releaseLeases()
@@ -321,13 +328,7 @@ func (s *stream) writeLifeline(parts [][]byte) (int, error) {
 		return w.vectors.WriteTo(s.lifeline)
 	})
 	clear(w.scratch)
-	vain := w.vainRecord
-	w.vainRecord = false
-	n := s.endSend(sent, parts[0])
-	if vain && sent == 0 && errors.Is(err, syscall.EPIPE) {
-		return payload, nil // TCP takes the first write after the peer's Close
-	}
-	return n, err
+	return s.endSend(sent, parts[0]), err
 }
 
 // briefly is how long a Write waits for the answer to its proposal, or for the link of a

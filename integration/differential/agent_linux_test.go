@@ -9,12 +9,14 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/process"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -94,13 +96,12 @@ func (a *agent) serve(q request) {
 				if err := chat(c.bare, q.Step.Arg); err != nil {
 					r.Result.Kind = kind(err.Error())
 				}
-			case q.Step.Op != opDrain && q.Step.Op != opResume:
+				info := rdmanet.Inspect(c.bare)
+				r.Transport, r.Text = info.Transport, fmt.Sprint(info.Reason)
+			case !slices.Contains(libraryOps, q.Step.Op):
 				r.Result = c.call(q.Step, q.Offset)
-			case s.Plain:
-			case q.Step.Op == opDrain:
-				rdmanet.Drain(s.Transport)
-			default:
-				rdmanet.Resume(s.Transport)
+			case !s.Plain:
+				force(q.Step, s.Transport)
 			}
 		}
 		a.reply(r)
@@ -124,6 +125,7 @@ func (a *agent) setUp(q request, r *reply) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.stack = q.Stack
+	process.Rings.SetLimit(ampleMemory)
 	n := a.networkOf(q)
 	var c net.Conn
 	var err error
@@ -155,7 +157,7 @@ func (a *agent) setUp(q request, r *reply) error {
 		conn = a.wrap(conn)
 	}
 	s := q.Step.Side
-	a.caller = &caller{conn: conn, bare: c, out: 2*q.Seed + uint64(s), in: 2*q.Seed + uint64(s.other())}
+	a.caller = &caller{conn: conn, bare: c, out: stream(2*q.Seed) + stream(s), in: stream(2*q.Seed) + stream(s.other())}
 	r.Transport, r.Text = n.TransportOf(c), fmt.Sprint(rdmanet.Inspect(c).Reason)
 	return nil
 }

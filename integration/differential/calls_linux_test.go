@@ -14,7 +14,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -72,22 +71,11 @@ type result struct {
 
 func (r result) String() string { return fmt.Sprintf("%d, %s", r.N, r.Kind) }
 
-// streamBytes returns a part of the endless stream that a seed names.
-func streamBytes(seed uint64, offset, size int) []byte {
-	const block = 4 * kiB
-	skip := offset % block
-	b := make([]byte, 0, skip+size+block)
-	for i := offset / block; len(b) < skip+size; i++ {
-		b = append(b, testnet.Payload{Seed: seed<<20 + uint64(i), Size: block}.Bytes()...)
-	}
-	return b[skip : skip+size]
-}
-
 // caller makes a program's calls on one end of a connection.
 type caller struct {
 	conn    rdmanet.Conn
 	bare    net.Conn // conn without a planted fault, since WriteBuffers goes by the type
-	in, out uint64   // the seeds of the two streams
+	in, out stream
 	// No timeout is due before these times.
 	readDue, writeDue atomic.Pointer[time.Time]
 }
@@ -146,36 +134,38 @@ func (c *caller) control(s step) error {
 }
 
 func (c *caller) read(s step, offset int, r *result) error {
-	var got []byte
+	got := checker{stream: c.in, offset: offset}
 	var count int64
 	var err error
 	switch s.Op {
 	case opCopyToWriter:
-		var w pieceWriter
-		count, err = io.Copy(&w, c.conn)
-		got = w.got
-		if w.largest > 32*kiB {
-			r.Wrong = fmt.Sprintf("the copy wrote %d bytes at once, and TCP's writes 32 KiB at most", w.largest)
+		if count, err = io.Copy(&got, c.conn); got.largest > 32*kiB {
+			r.Wrong = fmt.Sprintf("the copy wrote %d bytes at once, and TCP's writes 32 KiB at most", got.largest)
 		}
 	case opCopyToFile:
 		f := scratchFile(nil)
 		defer f.Close()
 		count, err = io.Copy(f, c.conn)
-		got = must(io.ReadAll(io.NewSectionReader(f, 0, 1<<40)))
+		buffer, giveBack := borrow(16 * kiB)
+		giveBack(min(len(buffer), int(must(io.CopyBuffer(&got, io.NewSectionReader(f, 0, 1<<40), buffer)))))
 	default:
-		got = make([]byte, s.Arg)
+		var source io.Reader = c.conn
+		if s.Op == opRawRead {
+			source = rawOf(c.bare)
+		}
+		buffer, giveBack := borrow(s.Arg)
 		for {
 			var n int
-			n, err = c.conn.Read(got[count:])
+			n, err = source.Read(buffer[count:])
 			count += int64(n)
 			if n > 0 && err != nil || n == 0 && err == nil && s.Arg > 0 {
 				r.Wrong = fmt.Sprintf("one Read returned %d, %v", n, err)
 			}
-			if err != nil || n == 0 || s.Op == opRead || int(count) == s.Arg {
+			if err != nil || n == 0 || s.Op != opReadFull || int(count) == s.Arg {
 				break
 			}
 		}
-		got = got[:count]
+		giveBack(must(got.Write(buffer[:count])))
 	}
 	if s.Op == opCopyToWriter || s.Op == opCopyToFile {
 		if err == io.EOF {
@@ -184,24 +174,18 @@ func (c *caller) read(s step, offset int, r *result) error {
 		err = cmp.Or(err, io.EOF) // success means that it met the end
 	}
 	r.N = int(count)
-	if r.N != len(got) {
-		r.Wrong = fmt.Sprintf("the copy counted %d bytes and wrote %d", r.N, len(got))
+	if r.N != got.offset-offset {
+		r.Wrong = fmt.Sprintf("the copy counted %d bytes and wrote %d", r.N, got.offset-offset)
 	}
-	if want := streamBytes(c.in, offset, len(got)); !bytes.Equal(got, want) {
-		i := 0
-		for got[i] == want[i] {
-			i++
-		}
-		end := min(i+8, len(got))
-		r.Wrong = fmt.Sprintf("at byte %d the stream has %x, want %x", offset+i, got[i:end], want[i:end])
-	}
+	r.Wrong = cmp.Or(got.wrong, r.Wrong)
 	return err
 }
 
 func (c *caller) write(s step, offset int, r *result) error {
-	data := streamBytes(c.out, offset, s.Arg)
+	data, giveBack := borrow(s.Arg)
+	c.out.fill(data, offset)
 	// Once a call has returned, the buffer is the program's again.
-	defer clear(data)
+	defer giveBack(len(data))
 	var count int64
 	var err error
 	left := -1 // what the source says has not been taken
@@ -209,10 +193,13 @@ func (c *caller) write(s step, offset int, r *result) error {
 	case opWrite:
 		r.N, err = c.conn.Write(data)
 		return err
+	case opRawWrite:
+		r.N, err = rawOf(c.bare).Write(data)
+		return err
 	case opWriteOn:
 		for pause := 50 * time.Microsecond; err == nil; pause = min(2*pause, 100*time.Millisecond) {
 			var n int
-			n, err = c.conn.Write(streamBytes(c.out, offset+r.N, 1))
+			n, err = c.conn.Write(c.out.from(offset + r.N)[:1])
 			r.N += n
 			time.Sleep(pause)
 		}
@@ -228,9 +215,9 @@ func (c *caller) write(s step, offset int, r *result) error {
 	case opCopyReader:
 		count, err = io.Copy(c.conn, struct{ io.Reader }{bytes.NewReader(data)})
 	case opCopyFile:
-		const beyond = "not to be sent"
-		f := scratchFile(append(data, beyond...))
+		f := scratchFile(data)
 		defer f.Close()
+		must(f.WriteAt([]byte("not to be sent"), int64(len(data))))
 		count, err = io.Copy(c.conn, io.LimitReader(f, int64(len(data))))
 		left = len(data) - int(must(f.Seek(0, io.SeekCurrent)))
 	}
@@ -243,16 +230,6 @@ func (c *caller) write(s step, offset int, r *result) error {
 		r.Wrong = fmt.Sprintf("the call counted %d bytes and took %d from its source", r.N, taken)
 	}
 	return err
-}
-
-type pieceWriter struct {
-	got     []byte
-	largest int
-}
-
-func (w *pieceWriter) Write(p []byte) (int, error) {
-	w.got, w.largest = append(w.got, p...), max(w.largest, len(p))
-	return len(p), nil
 }
 
 // scratchFile returns a file without a name, so that a kill leaves nothing behind.

@@ -35,26 +35,40 @@ func numberIn(variable string) uint64 {
 	return must(strconv.ParseUint(cmp.Or(os.Getenv(variable), "0"), 10, 64))
 }
 
-func TestMain(m *testing.M) { lab.Main(m, map[string]lab.Role{"peer": servePeer}) }
+func TestMain(m *testing.M) {
+	hasten()
+	lab.Main(m, map[string]lab.Role{"peer": servePeer})
+}
 
 // TestReference shows that the tester allows all that kernel TCP does.
 func TestReference(t *testing.T) { onLoopback(t, kernelTCP(false), 40) }
 
 func TestSharedMemory(t *testing.T) { onLoopback(t, accelerated(rdmanet.SharedMemory), 80) }
 
-func TestSimulator(t *testing.T) {
-	n := accelerated(rdmanet.RDMA)
-	n.oneProcess, n.simulated = true, true
-	onLoopback(t, n, 80)
-}
+func TestSimulator(t *testing.T) { onLoopback(t, simulated(accelerated(rdmanet.RDMA)), 80) }
 
 func TestBackground(t *testing.T) {
 	t.Run("shm", func(t *testing.T) { onLoopback(t, inBackground(rdmanet.SharedMemory), 80) })
-	t.Run("sim", func(t *testing.T) {
-		n := inBackground(rdmanet.RDMA)
-		n.oneProcess, n.simulated = true, true
-		onLoopback(t, n, 60)
-	})
+	t.Run("sim", func(t *testing.T) { onLoopback(t, simulated(inBackground(rdmanet.RDMA)), 60) })
+}
+
+// TestRarePrograms runs those that only one seed in thousands makes.
+func TestRarePrograms(t *testing.T) {
+	leak.Check(t)
+	for _, n := range []network{accelerated(rdmanet.SharedMemory), simulated(accelerated(rdmanet.RDMA))} {
+		tr := newTester(t, n, lab.Loopback(), lab.Loopback())
+		for seed, text := range []string{
+			"ring=64 B.Close() A.Write(253)",
+			"ring=4096 A.Write(159141) A.Close() B.Write(4617)",
+			"ring=65536 A.Write(1) B.Write(131071) B.Write(65537) B.Read(1) B.Close() A.WriteUntilError()",
+		} {
+			p, err := parse(uint64(seed), text)
+			require.NoError(t, err)
+			if found := tr.try(p, tr.patience); found.failure != nil {
+				t.Error(tr.report(found, found))
+			}
+		}
+	}
 }
 
 // TestPlainPeer has package net at one end. A program says which end dials.
@@ -89,7 +103,7 @@ func check(t *testing.T, n network, here, there lab.Host, quickShare uint64) {
 	count := cmp.Or(*programs, quickShare)
 	uses := map[string]int{}
 	var calls, exact, failed int
-	before := rdmanet.Stats().Transports[n.transport]
+	forced := coverage{}
 	for seed := *firstSeed; seed < *firstSeed+count; seed++ {
 		p := generate(seed)
 		if *oneProgram != "" {
@@ -97,7 +111,9 @@ func check(t *testing.T, n network, here, there lab.Host, quickShare uint64) {
 			p, err = parse(seed, *oneProgram)
 			require.NoError(t, err)
 		}
+		before := rdmanet.Stats()
 		found := tr.try(p, tr.patience)
+		forced.add(found.ours, before, rdmanet.Stats())
 		if found.failure != nil {
 			t.Logf("seed %d fails, and is being shrunk: %s", seed, found.failure.detail)
 			t.Error(tr.report(found, tr.shrink(found)))
@@ -119,12 +135,8 @@ func check(t *testing.T, n network, here, there lab.Host, quickShare uint64) {
 		}
 	}
 	t.Logf("%d programs from seed %d agree: %d calls, of which %d had only one possible result", count-uint64(failed), *firstSeed, calls, exact)
-	if n.beginsOn() != n.transport && count >= quickShare {
-		upgrades := rdmanet.Stats().Transports[n.transport].Upgrades - before.Upgrades
-		t.Logf("%d ends in this process came to %v", upgrades, n.transport)
-		require.NotZero(t, upgrades)
-	}
 	if n.transport != rdmanet.TCP {
+		forced.check(t, n, count)
 		for _, d := range differences {
 			t.Logf("%6d calls needed %q. %s", uses[d.name], d.name, d.reason)
 		}

@@ -39,7 +39,6 @@ type end struct {
 	sawReset      bool // a call has returned ECONNRESET
 	broken        bool // a call has shown that no write can succeed
 	writeTimedOut bool // the last write ended so
-	everDrained   bool
 
 	// timing says that timing has had a part in where this end's stream stands.
 	timing bool
@@ -105,7 +104,7 @@ func (e *end) finished() bool { return e.writeShut || e.closed }
 // wants returns how many bytes complete a read.
 func (c *call) wants() int {
 	switch c.Op {
-	case opRead:
+	case opRead, opRawRead:
 		return min(c.Arg, 1)
 	case opReadFull:
 		return c.Arg
@@ -201,7 +200,7 @@ func (e *end) control(s step) {
 	case opStop, opContinue:
 		e.stopped = s.Op == opStop
 	case opDrain, opResume:
-		e.drained, e.everDrained = s.Op == opDrain, true
+		e.drained = s.Op == opDrain
 	case opExit, opKill:
 		e.uncounted = e.offered() - e.sent
 		e.closed, e.exited, e.stopped = true, true, false
@@ -293,7 +292,7 @@ func (m *model) outcomes(c *call) (allowed []outcome, byReference bool) {
 		short := min(offered, c.wants()-1) // the most that comes with an error
 		errorTaken := own.broken || own.writing != nil
 		aborted := peer.closed && peer.lingerZero && !peer.writeShut
-		allow(c.Op == opRead || c.Op == opReadFull, kindOK, c.wants(), min(c.Arg, offered))
+		allow(c.Op == opRead || c.Op == opReadFull || c.Op == opRawRead, kindOK, c.wants(), min(c.Arg, offered))
 		allow(peer.finished() && (!aborted || errorTaken), kindEOF, counted, short)
 		allow(own.readShut || m.mayReset() && errorTaken && !m.strict, kindEOF, m.arrived(c.Side), short)
 		allow(m.mayReset() && !own.sawReset, kindReset, m.arrived(c.Side), short)

@@ -34,7 +34,9 @@ type op string
 const (
 	opRead         op = "Read"     // one call
 	opReadFull     op = "ReadFull" // calls of Read until the buffer is full or one fails
+	opRawRead      op = "RawRead"  // a peek and a read inside SyscallConn
 	opWrite        op = "Write"
+	opRawWrite     op = "RawWrite"
 	opWriteBuffers op = "WriteBuffers"
 	opCopyReader   op = "CopyFromReader"
 	opCopyFile     op = "CopyFromFile"
@@ -58,8 +60,12 @@ const (
 	opCloseRead    op = "CloseRead"
 	opCloseWrite   op = "CloseWrite"
 	opClose        op = "Close"
-	opDrain        op = "Drain"
-	opResume       op = "Resume"
+
+	// These act on the library in an end's process, and do nothing to package net.
+	opDrain  op = "Drain"
+	opResume op = "Resume"
+	opLimit  op = "LimitMemory" // the argument is what rings may still draw
+	opSleep  op = "Sleep"       // for so many milliseconds, in which rings shrink and streams return
 
 	// These act on the peer process.
 	opStop     op = "Stop"
@@ -69,12 +75,12 @@ const (
 )
 
 var (
-	readOps     = []op{opRead, opReadFull, opCopyToWriter, opCopyToFile}
-	writeOps    = []op{opWrite, opWriteBuffers, opCopyReader, opCopyFile, opWriteOn}
+	readOps     = []op{opRead, opReadFull, opRawRead, opCopyToWriter, opCopyToFile}
+	writeOps    = []op{opWrite, opRawWrite, opWriteBuffers, opCopyReader, opCopyFile, opWriteOn}
 	deadlineOps = []op{opDeadline, opReadDeadline, opWriteDeadline}
 	processOps  = []op{opStop, opContinue, opExit, opKill}
-	allOps      = slices.Concat(readOps, writeOps, deadlineOps, processOps,
-		[]op{opLinger, opCloseRead, opCloseWrite, opClose, opDrain, opResume})
+	libraryOps  = []op{opDrain, opResume, opLimit, opSleep}
+	allOps      = slices.Concat(readOps, writeOps, deadlineOps, processOps, libraryOps, []op{opLinger, opCloseRead, opCloseWrite, opClose})
 )
 
 func (o op) reads() bool  { return slices.Contains(readOps, o) }
@@ -126,7 +132,7 @@ func parse(seed uint64, text string) (program, error) {
 		case (parts[0] == "A" || parts[0] == "B") && slices.Contains(allOps, op(parts[1])):
 			s := step{Side: side(parts[0][0] - 'A'), Op: op(parts[1])}
 			s.Arg, err = strconv.Atoi(parts[2])
-			if s.Arg < 0 && (s.Op.reads() || s.Op.writes()) {
+			if s.Arg < 0 && (s.Op.reads() || s.Op.writes()) || s.Arg == 0 && (s.Op == opRawRead || s.Op == opRawWrite) {
 				err = strconv.ErrRange
 			}
 			p.steps = append(p.steps, s)
@@ -164,7 +170,7 @@ func generate(seed uint64) program {
 	for _, optional := range []struct {
 		percent int
 		kind    func(side)
-	}{{50, g.deadline}, {25, g.deadline}, {35, g.halfClose}, {35, g.close}, {40, g.switchPath}, {20, g.pause}} {
+	}{{50, g.deadline}, {25, g.deadline}, {35, g.halfClose}, {35, g.close}, {40, g.switchPath}, {20, g.pause}, {30, g.resize}, {20, g.raw}} {
 		if g.IntN(100) < optional.percent {
 			kinds = append(kinds, optional.kind)
 		}
@@ -245,6 +251,31 @@ func (g *generator) switchPath(s side) {
 	}
 	if g.IntN(3) > 0 {
 		g.add(s, opResume, 0)
+		if g.IntN(2) == 0 {
+			g.add(s, opSleep, g.IntN(12))
+		}
+	}
+}
+
+func (g *generator) resize(s side) {
+	if g.IntN(2) == 0 {
+		g.add(s, opLimit, pick(g.Rand, 0, 16*kiB, 200*kiB, 4*miB))
+		return
+	}
+	g.write(s)
+	g.add(s.other(), opReadFull, g.unread[s.other()])
+	g.unread[s.other()] = 0
+	g.add(s, opSleep, g.IntN(8))
+}
+
+func (g *generator) raw(s side) {
+	size := max(1, g.size())
+	if g.IntN(2) == 0 {
+		g.unread[s.other()] += size
+		g.add(s, opRawWrite, size)
+	} else {
+		g.unread[s] = max(0, g.unread[s]-size)
+		g.add(s, opRawRead, size)
 	}
 }
 

@@ -49,6 +49,7 @@ type run struct {
 	used       map[int]string // the known difference that a call needed, by its id
 	transcript strings.Builder
 	failure    *failure
+	memory     memory
 }
 
 // execute runs a program on a network, to its end or to its first failure.
@@ -58,11 +59,7 @@ func (t *tester) execute(n network, p program, patience time.Duration) *run {
 	equipment := &scope{TB: t.t}
 	var simulator *testnet.Network
 	if n.simulated {
-		sim := testnet.Sim(equipment, p.seed)
-		if n.stacks[sideA].Background {
-			sim = testnet.SimInBackground(equipment, p.seed)
-		}
-		simulator = &sim
+		simulator = simulate(equipment, p, n.stacks[sideA].Background)
 	}
 	for _, s := range sides {
 		if s == sideA || n.oneProcess {
@@ -170,9 +167,23 @@ func (r *run) connect() {
 			r.fail("wrong transport", "the connection is on %v, want %v: %s", a.Transport, r.network.beginsOn(), a.Text)
 		}
 	}
-	if r.ours.stacks[sideA].Background && r.failure == nil {
-		rounds := 20 + int(r.program.seed%8)
-		r.ask(request{Step: step{sideA, opChat, rounds}}, request{Step: step{sideB, opChat, rounds}})
+	if r.ours.stacks[sideA].Background {
+		r.makeBusy()
+	}
+}
+
+// makeBusy brings most connections just to the brink of their upgrade. Every fourth gets its
+// link first, which a short program on a slow machine would never see.
+func (r *run) makeBusy() {
+	rounds := 20 + int(r.program.seed/4%8)
+	for began := time.Now(); r.failure == nil; {
+		replies := r.ask(request{Step: step{sideA, opChat, rounds}}, request{Step: step{sideB, opChat, rounds}})
+		if r.program.seed%4 != 0 || replies[sideA].Transport == r.network.transport {
+			return
+		}
+		if time.Since(began) > testnet.Patience {
+			r.fail("wrong transport", "a busy connection stays on TCP: %s", replies[sideA].Text)
+		}
 	}
 }
 
@@ -204,6 +215,7 @@ func (r *run) take(s step) {
 		r.pending = append(r.pending, c)
 	}
 	r.settle(c)
+	r.noteMemory()
 }
 
 func (r *run) signal(s step) {
@@ -271,7 +283,7 @@ func (r *run) judge(a reply) {
 	fmt.Fprintf(&r.transcript, "        %s = %v\n", r.name(c), got)
 
 	allowed, byReference := r.outcomes(c)
-	exact := byReference || len(allowed) == 1 && allowed[0].least == allowed[0].most
+	exact := byReference && (!c.mayTimeOut || c.refusal != nil) || len(allowed) == 1 && allowed[0].least == allowed[0].most
 	switch {
 	case got.Wrong != "":
 		r.fail(fmt.Sprintf("%s is wrong", family(c.Op)), "%s: %s", r.name(c), got.Wrong)

@@ -39,6 +39,11 @@ func inBackground(t rdmanet.Transport) network {
 	return network{stacks: [2]stack{{Transport: t, Background: true}, {Transport: t, Background: true}}, transport: t}
 }
 
+func simulated(n network) network {
+	n.oneProcess, n.simulated = true, true
+	return n
+}
+
 func (n network) beginsOn() rdmanet.Transport {
 	if n.stacks[sideA].Background {
 		return rdmanet.TCP
