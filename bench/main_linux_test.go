@@ -40,6 +40,7 @@ func TestMain(m *testing.M) {
 func smoke(t *testing.T, args ...string) (r report.Report, folder string) {
 	t.Helper()
 	folder = t.TempDir()
+	t.Setenv("RDMANET_SETUP_TIMEOUT", "20s") // a busy machine must not cost a connection its link
 	args = append([]string{"-rounds", "1", "-duration", "2ms", "-out", folder}, args...)
 	require.NoError(t, run(t.Context(), args, io.Discard, t.Output()))
 	b, err := os.ReadFile(filepath.Join(folder, "results.json"))

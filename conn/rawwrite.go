@@ -43,6 +43,10 @@ func (c *Conn) rawWrite(f func(fd uintptr) bool) error {
 			s.secure()
 		}
 		seen, room := w.load()&^changed, sock.RoomOf(s.lifeline)
+		if room == sock.NoWrites && seen&(shut|broken) == 0 && !w.has(shut) {
+			w.raise(broken) // a link may not have heard of the reset yet
+			seen |= broken
+		}
 		did, err := c.offerRoom(room, f)
 		switch {
 		case did.Done || err != nil:

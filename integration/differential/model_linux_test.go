@@ -13,6 +13,8 @@ type model struct {
 	// loopback says that both ends share a kernel, which has large buffers for them
 	// and delivers a small write before it returns.
 	loopback bool
+	// device says that bytes may be with the reader's device, and not yet with its processor.
+	device bool
 	// strict adds two promises that go beyond TCP. A stream that was cut short never
 	// ends in EOF, as TCP's does once any call has taken the socket's error. And a
 	// copy that fails takes no byte from its file that it does not count.
@@ -295,6 +297,7 @@ func (m *model) outcomes(c *call) (allowed []outcome, byReference bool) {
 		allow(c.Op == opRead || c.Op == opReadFull || c.Op == opRawRead, kindOK, c.wants(), min(c.Arg, offered))
 		allow(peer.finished() && (!aborted || errorTaken), kindEOF, counted, short)
 		allow(own.readShut || m.mayReset() && errorTaken && !m.strict, kindEOF, m.arrived(c.Side), short)
+		allow(own.readShut && m.device, kindEOF, 0, short)
 		allow(m.mayReset() && !own.sawReset, kindReset, m.arrived(c.Side), short)
 		allow(c.mayTimeOut, kindTimeout, 0, short)
 		allow(own.closed, kindClosed, 0, short)

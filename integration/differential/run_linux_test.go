@@ -56,6 +56,7 @@ type run struct {
 func (t *tester) execute(n network, p program, patience time.Duration) *run {
 	r := &run{tester: t, network: n, program: p, patience: patience, replies: make(chan reply, 64), used: map[int]string{}}
 	r.loopback, r.strict = t.here.Addr() == t.there.Addr(), n.beginsOn() != rdmanet.TCP
+	r.device = n.transport == rdmanet.RDMA
 	equipment := &scope{TB: t.t}
 	var simulator *testnet.Network
 	if n.simulated {

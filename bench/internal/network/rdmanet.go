@@ -36,7 +36,7 @@ func dial(s trial.Setup, server trial.Address) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return c, require(c, s.Transport)
+	return c, Require(rdmanet.Inspect(c), s.Transport)
 }
 
 func dialPlain(_ trial.Setup, server trial.Address) (net.Conn, error) {
@@ -70,13 +70,15 @@ func (l strictListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := require(c, l.want); err != nil {
-		l.fail(err)
+	// An HTTP client closes its spare connections, perhaps in the middle of their set-up. The
+	// dialer notices any other failure of that.
+	if info := rdmanet.Inspect(c); info.Code != rdmanet.ReasonSetupFailed {
+		if err := Require(info, l.want); err != nil {
+			l.fail(err)
+		}
 	}
 	return c, nil
 }
-
-func require(c net.Conn, want rdmanet.Transport) error { return Require(rdmanet.Inspect(c), want) }
 
 // Require returns an error unless a connection is on that transport.
 func Require(info rdmanet.Info, want rdmanet.Transport) error {
