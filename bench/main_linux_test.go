@@ -79,6 +79,18 @@ func TestTheOtherSuitesRunOnSharedMemory(t *testing.T) {
 	}
 }
 
+func TestBystandersAreMeasured(t *testing.T) {
+	r, folder := smoke(t, "-workloads", "^beside-(echo|bulk-x16)$")
+	require.Len(t, r.Rows, 2*2)
+	for _, row := range r.Rows {
+		assert.Positive(t, row.Rounds[0].Bystanders.Timer.P50)
+		assert.Positive(t, row.Rounds[0].Bystanders.Socket.P99)
+	}
+	b, err := os.ReadFile(filepath.Join(folder, "results.md"))
+	require.NoError(t, err)
+	assert.Regexp(t, `(?s)Plain socket.*beside-echo +\| rdmanet \(shm\)`, string(b))
+}
+
 func TestConditions(t *testing.T) {
 	r, _ := smoke(t, "-workloads", "^echo-64B$", "-contenders", "rdmanet,unix", "-conditions", "all")
 	assert.Len(t, r.Rows, 2*len(trial.Conditions()))

@@ -5,8 +5,10 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"time"
 	"unicode/utf8"
 
+	"github.com/go-rdma/rdma/bench/internal/stats"
 	"github.com/go-rdma/rdma/bench/internal/trial"
 )
 
@@ -31,6 +33,7 @@ func (r *Report) WriteMarkdown(w io.Writer) error {
 			rivals(rows).write(&b)
 			verbs(rows).write(&b)
 			drifts(rows).write(&b)
+			bystanders(rows).write(&b)
 		}
 	}
 	_, err := io.WriteString(w, b.String())
@@ -96,6 +99,26 @@ func drifts(rows []Row) table {
 					string(row.Workload.Name), row.who(), count(float64(r.Ops)), nanoseconds(float64(r.Early)), nanoseconds(float64(r.Late)),
 				})
 			}
+		}
+	}
+	return t
+}
+
+func bystanders(rows []Row) table {
+	t := table{{"Workload", "Contender", "Timer late: p50, p99", "Plain socket: p50, p99", "Goroutine woken: p50, p99"}}
+	for _, row := range rows {
+		cell := func(pick func(*trial.Bystanders) trial.Wait) string {
+			p50 := stats.Median(collect(row.Rounds, func(r trial.Result) time.Duration { return pick(r.Bystanders).P50 }))
+			p99 := stats.Median(collect(row.Rounds, func(r trial.Result) time.Duration { return pick(r.Bystanders).P99 }))
+			return nanoseconds(float64(p50)) + ", " + nanoseconds(float64(p99))
+		}
+		if row.Rounds[0].Bystanders != nil {
+			t = append(t, []string{
+				string(row.Workload.Name), row.who(),
+				cell(func(b *trial.Bystanders) trial.Wait { return b.Timer }),
+				cell(func(b *trial.Bystanders) trial.Wait { return b.Socket }),
+				cell(func(b *trial.Bystanders) trial.Wait { return b.Goroutine }),
+			})
 		}
 	}
 	return t

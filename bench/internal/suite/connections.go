@@ -27,7 +27,7 @@ func connections() []trial.Workload {
 	all := []trial.Workload{
 		echo(small, 20),
 		established("echo-64B-x64", "64 B echo, 64 connections", workload.Echo(small, 64), 10),
-		established("write-64B", "64 B writes one way, 64 KiB reads", workload.OneWay(small, bulk), 20),
+		established("write-64B", "64 B writes one way, 64 KiB reads", workload.OneWay(small, bulk, 1), 20),
 		oneWay("write-64KiB", bulk, 3.5),
 		established("grpc-unary", "gRPC unary, 64 B, 1 caller", workload.GRPCUnary(small, 1), 2),
 		established("grpc-unary-x32", "gRPC unary, 64 B, 32 callers on one connection", workload.GRPCUnary(small, 32), 1.2),
@@ -41,6 +41,10 @@ func connections() []trial.Workload {
 			network.RDMANet, network.TCP, network.Unix),
 		onNetworks("dial-plain", "Dial to a plain server", workload.DialOnly(), goals{tuned: 1 / 1.3},
 			network.RDMANetToPlain, network.TCP),
+		beside("echo", "64 B echo", workload.Echo(small, 1)),
+		beside("echo-x64", "64 B echo, 64 connections", workload.Echo(small, 64)),
+		beside("bulk", "64 KiB writes one way", workload.OneWay(bulk, bulk, 1)),
+		beside("bulk-x16", "64 KiB writes one way, 16 connections", workload.OneWay(bulk, bulk, 16)),
 	}
 	for size := 4 * small; size <= 4*settings.MiB; size *= 4 {
 		all = append(all, echo(size, 1))
@@ -51,6 +55,11 @@ func connections() []trial.Workload {
 		}
 	}
 	return all
+}
+
+// beside measures how long a timer, a plain socket and a goroutine wait beside busy connections.
+func beside(name trial.WorkloadName, title string, busy workload.Shape) trial.Workload {
+	return onNetworks("beside-"+name, "Other work beside "+title, workload.Beside(busy), goals{1, 1}, network.RDMANet, network.TCP)
 }
 
 // echo is a point of the round-trip plot.
@@ -68,7 +77,7 @@ func echo(size settings.Size, overTCP float64) trial.Workload {
 
 // oneWay is a point of the bandwidth plot. Its server reads a message at a time.
 func oneWay(name trial.WorkloadName, size settings.Size, overTCP float64) trial.Workload {
-	w := established(name, fmt.Sprintf("%v writes one way, %[1]v reads", size), workload.OneWay(size, size), overTCP)
+	w := established(name, fmt.Sprintf("%v writes one way, %[1]v reads", size), workload.OneWay(size, size, 1), overTCP)
 	w.Plot = bandwidthPlot
 	addPeer(&w, peer.UCXOneWay(size), 1)
 	if size >= bulk {

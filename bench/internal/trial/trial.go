@@ -112,6 +112,21 @@ type Timing struct {
 	// run of at least DriftOps.
 	Early time.Duration `json:"earlyP50Ns,omitzero"`
 	Late  time.Duration `json:"lateP50Ns,omitzero"`
+	// Bystanders is nil unless the workload measures them.
+	Bystanders *Bystanders `json:"bystanders,omitempty"`
+}
+
+// Bystanders is how long other parts of the client's process wait beside the workload.
+type Bystanders struct {
+	Timer     Wait `json:"timer"`     // past its time
+	Socket    Wait `json:"socket"`    // for a round trip on plain TCP
+	Goroutine Wait `json:"goroutine"` // from a send on its channel
+}
+
+// Wait sums up samples of a time.
+type Wait struct {
+	P50 time.Duration `json:"p50Ns"`
+	P99 time.Duration `json:"p99Ns"`
 }
 
 // DriftOps is how many operations make a run long enough to show a drift.

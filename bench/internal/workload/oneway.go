@@ -14,12 +14,12 @@ import (
 
 // OneWay writes messages as fast as they are taken. The server reads up to
 // readSize at a time, and the clock runs until it has confirmed the last byte.
-func OneWay(size, readSize settings.Size) Shape {
+func OneWay(size, readSize settings.Size, connections uint) Shape {
 	return Shape{
 		Size: size, Messages: 1,
 		serve: each(func(c net.Conn) error { return sink(c, size, readSize) }),
 		connect: func(dial dialFunc) (trial.Client, error) {
-			return load.New(1, func() (load.Caller, error) {
+			return load.New(connections, func() (load.Caller, error) {
 				c, err := dial()
 				return &writer{c, payload.New(size)}, err
 			})
