@@ -114,10 +114,10 @@ func ParseDoorDir(text string) (string, error) {
 	return filepath.Abs(text)
 }
 
-// parseBudget also takes the words that ulimit, systemd and Docker have for no limit.
+// parseBudget also takes the words that ulimit, systemd, Docker and cgroups have for no limit.
 func parseBudget(text string) (Size, error) {
 	switch squeeze(text) {
-	case "unlimited", "infinity", "-1":
+	case "unlimited", "infinity", "-1", "max":
 		return 1 << 60, nil
 	}
 	return parseSize(text)
