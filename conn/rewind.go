@@ -14,8 +14,6 @@ const (
 	// rewindEvery is how far a writer goes between two looks at whether the ring is empty,
 	// each of which takes a cache line from the reader.
 	rewindEvery = 12 << 10
-	// kept is how much of an idle ring is not worth giving back.
-	kept = 8 << 10
 )
 
 // pages is what a writer knows of its ring's memory. Its turn guards it.
@@ -100,7 +98,7 @@ func (s *stream) trimIn(delay time.Duration) {
 
 // needsTrim reports whether the timer should be set once n more bytes have been written.
 func (w *writer) needsTrim(n int) bool {
-	return w.pages.delay == 0 && w.ring.Written()+ringbuf.Pos(n)-w.pages.seen > kept
+	return w.pages.delay == 0 && w.ring.Written()+ringbuf.Pos(n) > w.pages.seen
 }
 
 // trim gives the ring's pages back if it is empty, and has lately needed far fewer.

@@ -20,13 +20,14 @@ import (
 // attempt is the part of a dial that goes to one address. It has one of hint, remote and why.
 type attempt struct {
 	*dial
-	target    netip.AddrPort
-	wait      time.Duration // what is left of the dial's patience
-	abandoned atomic.Bool   // the dial was cancelled, which says nothing of the server
+	target netip.AddrPort
+	wait   time.Duration // what is left of the dial's patience
 
 	hint   *peer.Hint
 	remote chan *peer.Member // takes the connection to the goroutine that calls over the network
 	why    *reason.Error
+
+	leaveHost func() // set if the attempt keeps requests to its host going
 }
 
 // targetOf returns where the kernel will connect, given what the hook is told.
@@ -130,10 +131,12 @@ func (a *attempt) try(ctx context.Context, t link.Transport, door link.Address) 
 // background when the dial can wait no longer.
 func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Address) *reason.Error {
 	host := netip.AddrPortFrom(door.Remote.Addr(), 0)
+	var wanted context.Context
+	wanted, a.leaveHost = a.hosts.join(host.Addr())
 	if why, due := a.misses.Recall(host); why != nil && a.mayFallBack() {
 		if due {
 			go func() {
-				_ = a.ask(host, func(ctx context.Context) error { return peer.Probe(ctx, t, door, a.settings) })
+				_ = a.ask(wanted, host, func(ctx context.Context) error { return peer.Probe(ctx, t, door, a.settings) })
 			}()
 		}
 		return why
@@ -142,7 +145,7 @@ func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Add
 	a.remote = make(chan *peer.Member, 1)
 	go func() {
 		var hint *peer.Hint
-		why := a.ask(host, func(ctx context.Context) (err error) {
+		why := a.ask(wanted, host, func(ctx context.Context) (err error) {
 			hint, err = a.Engine.Hint(ctx, t, door, a.settings)
 			return err
 		})
@@ -163,8 +166,8 @@ func (a *attempt) tryRemote(ctx context.Context, t link.Transport, door link.Add
 }
 
 // ask sends a request to a host, and remembers whether it has answered.
-func (a *attempt) ask(host netip.AddrPort, request func(context.Context) error) *reason.Error {
-	ctx, cancel := context.WithTimeout(context.Background(), a.settings.SetupTimeout)
+func (a *attempt) ask(wanted context.Context, host netip.AddrPort, request func(context.Context) error) *reason.Error {
+	ctx, cancel := context.WithTimeout(wanted, a.settings.SetupTimeout)
 	defer cancel()
 	err := request(ctx)
 	if err == nil {
@@ -172,18 +175,23 @@ func (a *attempt) ask(host netip.AddrPort, request func(context.Context) error) 
 		return nil
 	}
 	why := peer.Unanswered(err)
-	switch why.Code {
-	case reason.NoAnswer:
+	switch {
+	case wanted.Err() != nil: // it has not had its time
+	case why.Code == reason.NoAnswer:
 		a.misses.Add(host, why, backoff)
-	case reason.PlainPeer:
+	case why.Code == reason.PlainPeer:
 		a.misses.Forget(host)
-	default:
 	}
 	return why
 }
 
 // call gives the attempt its connection, or nil if it has made none.
 func (a *attempt) call(m *peer.Member) {
+	if a.leaveHost != nil && m != nil {
+		m.AfterClose(a.leaveHost)
+	} else if a.leaveHost != nil {
+		a.leaveHost()
+	}
 	switch {
 	case a.remote != nil:
 		a.remote <- m
@@ -196,17 +204,24 @@ func (a *attempt) call(m *peer.Member) {
 	}
 }
 
+// lesson is what a connection keeps of its attempt, to tell later dials.
+type lesson struct {
+	misses    *peer.Misses
+	target    netip.AddrPort
+	abandoned atomic.Bool // the dial was cancelled, which says nothing of the server
+}
+
 // learn hears of the connection's path. Dials do not wait for a server that has let a
 // call run out of time, until it answers one. They still make their calls. Now and then
 // one waits briefly, since short connections end before any answer.
-func (a *attempt) learn(why *reason.Error) {
-	if a.abandoned.Load() {
+func (l *lesson) learn(why *reason.Error) {
+	if l.abandoned.Load() {
 		return
 	}
 	if why != nil && (why.Code == reason.NotSeen || why.Code == reason.NoAnswer) {
-		a.misses.Add(a.target, why, backoff)
+		l.misses.Add(l.target, why, backoff)
 	} else {
-		a.misses.Forget(a.target)
+		l.misses.Forget(l.target)
 	}
 }
 

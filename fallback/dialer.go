@@ -25,6 +25,7 @@ import (
 type Dialer struct {
 	Engine *peer.Engine
 	misses peer.Misses
+	hosts  hosts
 }
 
 const (
@@ -154,7 +155,8 @@ func (d *dial) settle(tcp *net.TCPConn) (winner *attempt) {
 
 // finish makes the call, and waits for its outcome for as long as the dial may.
 func (d *dial) finish(ctx context.Context, tcp *net.TCPConn, a *attempt) (net.Conn, error) {
-	c, m := d.adopt(tcp, a.learn)
+	lesson := &lesson{misses: &d.misses, target: a.target}
+	c, m := d.adopt(tcp, lesson.learn)
 	a.call(m)
 	a.await(ctx, m.Decided())
 	if confirmed := m.EndDial(); confirmed != nil {
@@ -165,7 +167,7 @@ func (d *dial) finish(ctx context.Context, tcp *net.TCPConn, a *attempt) (net.Co
 		}
 	}
 	if ctx.Err() != nil {
-		a.abandoned.Store(true)
+		lesson.abandoned.Store(true)
 		return d.dialAgain(ctx, c, errUnconfirmed) // which gives package net's error for that
 	}
 	return d.accept(c, m)

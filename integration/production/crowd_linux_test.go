@@ -1,10 +1,12 @@
 package production
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -61,12 +63,26 @@ func crowdRole(args []string) error {
 			}
 			return "ok"
 		},
-		"last": func(string) string { // keeps the last connection busy for a moment, and gives its transport
-			last := c.conns[len(c.conns)-1]
-			if err := echo(last, testnet.Payload{Size: 300 << 10}); err != nil {
+		"trickle": counted(c.trickle),
+		"burst":   counted(c.burst),
+		"join": func(arg string) string { // gives how many more connections the server has answered on
+			most, _ := strconv.Atoi(arg)
+			n := 0
+			for n < most && c.dial(n) == nil && echo(c.conns[len(c.conns)-1], testnet.Payload{Seed: uint64(n), Size: 100}) == nil {
+				n++
+			}
+			return strconv.Itoa(n)
+		},
+		"last": func(arg string) (transports string) { // keeps the last connections busy for a moment
+			n, _ := strconv.Atoi(arg)
+			last := c.conns[len(c.conns)-n:]
+			if err := each(n, n, func(i int) error { return echo(last[i], testnet.Payload{Size: 300 << 10}) }); err != nil {
 				return outcome(err)
 			}
-			return rdmanet.Inspect(last).Transport.String()
+			for _, conn := range last {
+				transports += rdmanet.Inspect(conn).Transport.String() + ","
+			}
+			return transports
 		},
 		"count": func(kind string) string { return strconv.Itoa(c.kinds[kind]) },
 		"reasons": func(string) string { // of the connections that are on TCP now
@@ -111,6 +127,49 @@ func (c *crowd) dial(int) error {
 		c.conns = append(c.conns, conn)
 	}
 	return err
+}
+
+// trickle sends 4 KiB on each connection in turn, and waits for them to come back.
+func (c *crowd) trickle(rounds int) error {
+	all, back := testnet.Payload{Seed: 1, Size: 4096 + rounds}.Bytes(), make([]byte, 4096)
+	for round := range rounds {
+		for i, conn := range c.conns {
+			message := all[round:][:len(back)]
+			if _, err := conn.Write(message); err != nil {
+				return err
+			}
+			if _, err := io.ReadFull(conn, back); err != nil {
+				return err
+			}
+			if !bytes.Equal(message, back) {
+				return fmt.Errorf("connection %d changed its bytes", i)
+			}
+		}
+	}
+	return nil
+}
+
+// burst fills both rings of the first n connections, and empties them. Like trickle, it makes
+// no garbage that would pass for the connections' memory.
+func (c *crowd) burst(n int) error {
+	out, back := testnet.Payload{Seed: 2, Size: 32 << 10}.Bytes(), make([]byte, 32<<10)
+	const pieces = 24
+	for i, conn := range c.conns[:n] {
+		for range pieces {
+			if _, err := conn.Write(out); err != nil {
+				return err
+			}
+		}
+		for range pieces {
+			if _, err := io.ReadFull(conn, back); err != nil {
+				return err
+			}
+			if !bytes.Equal(out, back) {
+				return fmt.Errorf("connection %d changed its bytes", i)
+			}
+		}
+	}
+	return nil
 }
 
 // cycle dials and closes. It cancels every fourth dial, at any point of its course.
@@ -338,7 +397,7 @@ func TestRDMAMemlockIsABudget(t *testing.T) {
 			assert.Equal(t, 200-fast, count(t, client, "memlock"))
 			assert.Equal(t, fmt.Sprint(0, fast, 200-fast), ask(t, server, "open"))
 			if fast > 0 {
-				await(t, client, "last", "rdma") // from one that is idle
+				await(t, client, "last 1", "rdma,") // from one that is idle
 				require.Equal(t, "ok", ask(t, client, "echo 5000"))
 			}
 		})

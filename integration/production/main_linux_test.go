@@ -24,7 +24,7 @@ import (
 func TestMain(m *testing.M) {
 	lab.Main(m, map[string]lab.Role{
 		"echo": echoRole, "sum": sumRole, "crowd": crowdRole, "streams": streamsRole, "streamServer": streamServerRole,
-		"workload": workloadRole, "exchanges": exchangesRole,
+		"workload": workloadRole, "exchanges": exchangesRole, "hold": holdRole,
 	})
 }
 
@@ -96,8 +96,10 @@ func outcome(err error) string {
 	return "ok"
 }
 
-func echoAll(c net.Conn) {
-	_, _ = io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, make([]byte, 4<<10))
+func echoAll(c net.Conn) { echoThrough(c, make([]byte, 4<<10)) }
+
+func echoThrough(c net.Conn, buf []byte) {
+	_, _ = io.CopyBuffer(struct{ io.Writer }{c}, struct{ io.Reader }{c}, buf)
 }
 
 // listenAndServe prints its address, and handles connections in the background.

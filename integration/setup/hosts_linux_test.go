@@ -2,19 +2,27 @@ package setup
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
 	"net/netip"
+	"os"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rc"
 	"github.com/go-rdma/rdma/internal/link/rdma"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/testkit/lab"
+	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/testkit/sim"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -38,6 +46,67 @@ func TestSilentHostCostsOneWaitAndIsFoundAgain(t *testing.T) {
 		}
 		require.True(t, time.Now().Before(deadline), "the host was never tried again")
 	}
+}
+
+func TestRequestToASilentHostEndsWithItsLastConnection(t *testing.T) {
+	for name, known := range map[string]bool{"the first request": false, "a later probe": true} {
+		t.Run(name, func(t *testing.T) {
+			r := simRig(t)
+			r.network.Mute(loopback, true)
+			r.listen()
+			if known {
+				r.client.settings.SetupTimeout = brief
+				c := r.dial(r.address())
+				require.Equal(t, rdmanet.ReasonNoAnswer, rdmanet.Inspect(c).Code)
+				eventually(t, "the request runs out of time", func() bool { return r.client.dialing.Load() == 0 })
+				require.NoError(t, c.Close())
+			}
+			r.client.settings = testnet.SimSettings()
+			r.client.settings.SetupTimeout = time.Hour
+			r.asAProgram()
+			var conns []net.Conn
+			for before := r.client.dials.Load(); r.client.dials.Load() == before; time.Sleep(100 * time.Millisecond) {
+				conns = append(conns, r.dial(r.address()))
+			}
+			last := r.dial(r.address())
+			for _, c := range conns {
+				require.NoError(t, c.Close())
+			}
+			assert.Never(t, func() bool { return r.client.dialing.Load() == 0 }, 100*time.Millisecond, time.Millisecond)
+			require.NoError(t, last.Close())
+			eventually(t, "the request ends", func() bool { return r.client.dialing.Load() == 0 })
+		})
+	}
+}
+
+// plainRole listens on the host in its argument until its input ends, and accepts nothing.
+func plainRole(args []string) error {
+	l, err := net.Listen("tcp", net.JoinHostPort(args[0], "0"))
+	if err != nil {
+		return err
+	}
+	fmt.Println(l.Addr())
+	_, err = io.Copy(io.Discard, os.Stdin)
+	return errors.Join(err, l.Close())
+}
+
+func TestRDMANoGoroutineWaitsForASilentHost(t *testing.T) {
+	leak.Check(t)
+	_, peer := lab.Guests(t)
+	peer.CutRoCE(t)
+	address := peer.Start(t, "plain", lab.Options{Args: []string{peer.Addr().String()}}).Line(t)
+	before := goleak.IgnoreCurrent()
+	ctx, cancel := context.WithTimeout(t.Context(), 4*time.Second) // of which the dial waits a quarter
+	defer cancel()
+	d := rdmanet.Dialer{Config: rdmanet.Config{SetupTimeout: time.Hour}}
+	c, err := d.DialContext(ctx, "tcp", address)
+	require.NoError(t, err)
+	require.ErrorContains(t, goleak.Find(before), "tryRemote")
+	require.NoError(t, c.Close())
+	for deadline := time.Now().Add(testnet.Patience / 6); goleak.Find(before) != nil && time.Now().Before(deadline); {
+		time.Sleep(10 * time.Millisecond)
+	}
+	require.NoError(t, goleak.Find(before))
 }
 
 func TestSilentHostLeavesMostOfTheDeadlineToTCP(t *testing.T) {

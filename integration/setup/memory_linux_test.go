@@ -1,6 +1,7 @@
 package setup
 
 import (
+	"errors"
 	"net"
 	"sync/atomic"
 	"testing"
@@ -67,6 +68,54 @@ func TestBusyStreamsGetTheLinksOfIdleOnes(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestNewDialsLeaveABusyStreamTheMemoryThatWasFreedForIt(t *testing.T) {
+	for _, short := range []string{"client", "server"} {
+		t.Run(short, func(t *testing.T) {
+			r := shmRig(t)
+			s := map[string]*side{"client": r.client, "server": r.server}[short]
+			rings := s.limit(t, 400*settings.KiB)
+			s.engine.Timing.Retry = time.Second
+			r.listen()
+			var ends [2]net.Conn
+			for ends[0] == nil || rdmanet.Inspect(ends[0]).Transport != rdmanet.TCP {
+				ends = [2]net.Conn{r.dial(r.address()), r.accept()}
+			}
+			full := rings.Left()
+			r.requireCarried(ends[0], ends[1])
+			eventually(t, "two links have gone for the one", func() bool { return rings.Left() > full })
+			freed := time.Now()
+			// On a slow machine the time for which it is kept may be over.
+			if info := rdmanet.Inspect(r.dial(r.address())); time.Since(freed) < s.engine.Timing.Retry/4 {
+				assert.Equal(t, rdmanet.ReasonMemory, info.Code)
+			}
+			r.accept()
+			eventually(t, "later dials get it", func() bool {
+				c := r.dial(r.address())
+				r.accept()
+				return rdmanet.Inspect(c).Transport == rdmanet.SharedMemory
+			})
+		})
+	}
+}
+
+func TestRingsCountUntilTheyHaveBeenRead(t *testing.T) {
+	onBothFabrics(t, func(t *testing.T, r *rig) {
+		const limit = 8 * settings.MiB
+		rings := r.server.limit(t, limit)
+		r.listen()
+		client, server := r.dial(r.address()), r.accept()
+		r.requireCarried(client, server)
+		payload := testnet.Payload{Seed: 1, Size: 1000}
+		require.NoError(t, payload.Send(client))
+		defer rdmanet.Resume(rdmanet.Inspect(client).Transport)
+		rdmanet.Drain(rdmanet.Inspect(client).Transport)
+		eventually(t, "nothing is pinned", func() bool { return r.server.pinned() == 0 })
+		assert.Never(t, func() bool { return rings.Left() == limit }, 100*time.Millisecond, time.Millisecond)
+		require.NoError(t, errors.Join(payload.Verify(server), payload.Send(client), payload.Verify(server)))
+		eventually(t, "the rings are given back", func() bool { return rings.Left() == limit })
+	})
 }
 
 func TestRingsGrowOnlyAsFarAsTheBudgetAllows(t *testing.T) {

@@ -34,7 +34,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	lab.Main(m, map[string]lab.Role{"squat": squatRole, "call": callRole, "echo": echoRole})
+	lab.Main(m, map[string]lab.Role{"squat": squatRole, "call": callRole, "echo": echoRole, "plain": plainRole})
 }
 
 // brief is a set-up timeout that a test means to run into.
@@ -54,6 +54,7 @@ type side struct {
 	device   *sim.Device // nil on shared memory
 
 	dials, links atomic.Int32 // at doors, and made
+	dialing      atomic.Int32 // requests at doors that are in progress
 	sessions     atomic.Int32 // that are open
 	// foreign hides from the server that a dial is its own process's.
 	foreign  bool
@@ -98,6 +99,8 @@ func (s *side) Locate(raw syscall.RawConn, t sock.Target, config *settings.Setti
 }
 
 func (s *side) Dial(ctx context.Context, door link.Address, intro wire.Intro, config *settings.Settings) (*link.Session, error) {
+	s.dialing.Add(1)
+	defer s.dialing.Add(-1)
 	if s.dials.Add(1); s.foreign {
 		intro.Process++
 	}

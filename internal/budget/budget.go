@@ -20,6 +20,7 @@ type Budget struct {
 	mu    sync.Mutex
 	limit settings.Size
 	used  settings.Size
+	grown settings.Size // the part of used that Grow has drawn
 }
 
 // Pinned returns a budget of pinned memory, for rings, queues and regions.
@@ -43,21 +44,57 @@ func (b *Budget) SetLimit(limit settings.Size) {
 var ErrShort = errors.New("is in use")
 
 // Take draws n bytes, or returns a reason.
-func (b *Budget) Take(n settings.Size) error {
+func (b *Budget) Take(n settings.Size) error { return b.take(n, false) }
+
+// TakeToGrow is Take for a ring that starts small. It leaves a quarter of the budget to Grow,
+// or a crowd of idle rings would keep the busy ones small.
+func (b *Budget) TakeToGrow(n settings.Size) error { return b.take(n, true) }
+
+func (b *Budget) take(n settings.Size, toGrow bool) error {
 	if b == nil {
 		return nil
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if n > b.limit-b.used {
+	taken := b.used
+	if toGrow {
+		taken += max(0, b.limit/4-b.grown)
+	}
+	if n > b.limit-taken {
 		return &reason.Error{Code: b.code, Cause: fmt.Errorf(
-			"%v more %s is needed, and %v of the budget of %v %w", n, b.what, b.used, b.limit, ErrShort)}
+			"%v more %s is needed, and %v of the budget of %v %w", n, b.what, taken, b.limit, ErrShort)}
 	}
 	b.used += n
 	return nil
 }
 
-// Return gives back n bytes that Take drew.
+// Grow draws n bytes for a ring that has grown by so much already, and reports whether it
+// may. Growth takes half of the budget at most, so that other streams can have links. And a
+// ring leaves as much of that as it has, so that they can grow too.
+func (b *Budget) Grow(n, already settings.Size) bool {
+	if b == nil {
+		return true
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if min(b.limit-b.used, b.limit/2-b.grown)-n < already+n {
+		return false
+	}
+	b.used, b.grown = b.used+n, b.grown+n
+	return true
+}
+
+// Shrink gives back n bytes that Grow drew.
+func (b *Budget) Shrink(n settings.Size) {
+	if b == nil {
+		return
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.used, b.grown = b.used-n, b.grown-n
+}
+
+// Return gives back n bytes that Take or TakeToGrow drew.
 func (b *Budget) Return(n settings.Size) {
 	if b == nil {
 		return

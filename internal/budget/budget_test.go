@@ -48,6 +48,40 @@ func TestLowerLimitLeavesWhatIsTaken(t *testing.T) {
 	assert.NoError(t, b.Take(50))
 }
 
+// grow returns how far a ring gets in steps of 10.
+func grow(b *budget.Budget) (n settings.Size) {
+	for b.Grow(10, n) {
+		n += 10
+	}
+	return n
+}
+
+func fill(b *budget.Budget) (n settings.Size) {
+	for b.TakeToGrow(10) == nil {
+		n += 10
+	}
+	return n
+}
+
+func TestIdleRingsLeaveRoomToGrow(t *testing.T) {
+	b := budget.Rings(1600)
+	assert.EqualValues(t, 1200, fill(b))
+	assert.Equal(t, []settings.Size{200, 100, 50}, []settings.Size{grow(b), grow(b), grow(b)})
+	b.Shrink(350)
+	assert.Zero(t, fill(b))
+	assert.EqualValues(t, 200, grow(b))
+}
+
+func TestGrownRingsLeaveRoomForLinks(t *testing.T) {
+	b := budget.Rings(1600)
+	assert.EqualValues(t, 400, grow(b))
+	for range 100 {
+		grow(b)
+	}
+	assert.GreaterOrEqual(t, fill(b), settings.Size(800))
+	assert.Zero(t, b.Left())
+}
+
 func TestConcurrentTakersShareTheLimit(t *testing.T) {
 	b := budget.Pinned(3000)
 	var takers tasks.Group

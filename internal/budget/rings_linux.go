@@ -14,7 +14,7 @@ import (
 
 // The shares of memory that rings may take. A container's limit is sized for its program on
 // TCP, which must go on fitting. Of a host's memory the kernel lets TCP take about a tenth.
-const groupShare, hostShare = 32, 8
+const groupShare, hostShare = 64, 8
 
 // DefaultRings returns a small part of the memory of the process's control group, or of its host.
 func DefaultRings() settings.Size {

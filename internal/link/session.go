@@ -99,6 +99,8 @@ type Channel interface {
 	// VerifyPeer checks that the peer can be the holder of the connection's far end,
 	// and that a link would not get round its routing or encryption.
 	VerifyPeer(Claim) error
+	// CheckLimits returns the reason if the budgets have no room for a link just now.
+	CheckLimits(ringbuf.Size) error
 	// OfferLink is the server's half of making a link. The client must be sent the
 	// token, and await be called once.
 	OfferLink(Spec) (token wire.Token, await func(context.Context) (*Link, error), err error)

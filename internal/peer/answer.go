@@ -405,6 +405,8 @@ func (p *Peer) answer(m *Member, call wire.Message) {
 		why = peersReason(call.Code)
 	} else if !m.settings.Transports.Has(p.transport.Kind()) {
 		why = errSwitchedOff
+	} else if short := p.checkLimits(m, call); short != nil {
+		why = short
 	} else if err := m.verifyPeer(p, call.Ends.Local); err != nil {
 		why = reason.Of(err)
 	} else if call.Ends.Local != m.ends.Remote && call.Flags&wire.Again == 0 {

@@ -232,6 +232,9 @@ func (e *Engine) Dialed(s Stream, tcp *net.TCPConn, settings *settings.Settings,
 	return m
 }
 
+// AfterClose has f called when the connection has closed. It is for a dial that still holds it.
+func (m *Member) AfterClose(f func()) { m.engine.do(func() { m.afterClose = f }) }
+
 // StayOnTCP gives the reason why a dialed connection makes no call.
 func (m *Member) StayOnTCP(why *reason.Error) {
 	m.engine.do(func() {
@@ -342,7 +345,7 @@ func (m *Member) callPeer(p *Peer, call wire.CallID, flags wire.Flags, refusal e
 	if message.Ring = ring; exact {
 		message.Flags |= wire.ExactRing
 	}
-	why := cmp.Or(p.err, m.engine.Ledger.Drained(p.transport.Kind()))
+	why := cmp.Or(p.err, m.engine.Ledger.Drained(p.transport.Kind()), p.yieldToBusy(flags&wire.Busy != 0))
 	if refusal != nil {
 		why = reason.Of(refusal)
 	}

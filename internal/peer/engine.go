@@ -70,6 +70,7 @@ type Engine struct {
 	linked   table[*Member, activity]
 	idle     []*Member
 	lastLook time.Time
+	reserved failure // of streams that are not busy, after links have been taken for others
 
 	// As a client.
 	peers     table[doorKey, *Peer]

@@ -132,6 +132,7 @@ type dialerSide struct {
 	trusted       chan struct{} // closed when a lone marker is confirmed
 	observer      func(why *reason.Error)
 	onClose       func() // ends the wait for a session
+	afterClose    func()
 	awaitsSession bool
 	callable      bool // it is in the engine's table
 }
@@ -467,6 +468,9 @@ func (m *Member) Close() {
 	m.closed = true
 	if m.onClose != nil {
 		m.onClose()
+	}
+	if m.afterClose != nil {
+		e.later(m.afterClose)
 	}
 	m.endSeeking()
 	m.endDoubt()

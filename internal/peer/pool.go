@@ -56,6 +56,10 @@ func (p *Peer) findLink(m *Member) {
 		m.refuse(p.failure.why)
 		return
 	}
+	if why := p.yieldToBusy(m.busy); why != nil {
+		m.refuse(why)
+		return
+	}
 	p.lastLink++
 	l := &pooledLink{peer: p, id: p.lastLink, wanted: m, exact: m.exact}
 	token, await, err := p.session.OfferLink(l.spec(m.ring))

@@ -46,6 +46,7 @@ type driver struct {
 	sleepers  [link.Counters]atomic.Pointer[link.Waker]
 	changed   link.Waker // for set-up: a completion or a failure came
 	stop      sync.Once
+	free      sync.Once
 
 	mu      sync.Mutex
 	setup   setupState
@@ -285,16 +286,26 @@ func (d *driver) Stop() {
 		d.final = true
 		d.mu.Unlock()
 		d.transport.Budget.Return(LinkCost(d.size))
-		d.transport.Rings.Return(LinkCost(d.size))
 		if c != nil {
 			c.stopped()
 		}
 	})
 }
 
+// Free returns the rings to their budget. Stop has only unpinned them, and they stay resident
+// for as long as a stream has bytes to read there.
 func (d *driver) Free() {
-	if d.memory != nil {
-		link.UnmapPages(d.memory)
+	d.free.Do(func() {
+		if d.memory != nil {
+			link.UnmapPages(d.memory)
+		}
 		d.memory = nil
-	}
+		d.transport.Rings.Return(LinkCost(d.size))
+	})
+}
+
+// discard ends a link that nobody has been given.
+func (d *driver) discard() {
+	d.Stop()
+	d.Free()
 }

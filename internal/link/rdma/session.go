@@ -170,6 +170,14 @@ func (s *session) VerifyPeer(c link.Claim) error {
 	return nil
 }
 
+func (s *session) CheckLimits(size ringbuf.Size) error {
+	d, err := s.driver.transport.newDriver(link.Spec{Size: size, Failed: func(error, time.Duration) {}}, s.settings.StallTimeout)
+	if err == nil {
+		d.discard()
+	}
+	return err
+}
+
 func (s *session) OfferLink(spec link.Spec) (wire.Token, func(context.Context) (*link.Link, error), error) {
 	t := s.driver.transport
 	d, err := t.newDriver(spec, s.settings.StallTimeout)
@@ -186,7 +194,7 @@ func (s *session) OfferLink(spec link.Spec) (wire.Token, func(context.Context) (
 			}
 			return d.describe(), nil
 		case <-ctx.Done():
-			d.Stop()
+			d.discard()
 			return nil, reason.Wrap(reason.NoAnswer, "waiting for the peer to join a link", ctx.Err())
 		}
 	}, nil

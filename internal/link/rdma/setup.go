@@ -83,7 +83,7 @@ func LinkCost(size ringbuf.Size) settings.Size {
 // SessionCost returns the pinned memory that a peer takes besides its links.
 func SessionCost() settings.Size { return LinkCost(sessionRing) }
 
-// newDriver takes a link's share of the budgets. connect or dial follows, or Stop.
+// newDriver takes a link's share of the budgets. connect or dial follows, or discard.
 func (t *Transport) newDriver(spec link.Spec, stall time.Duration) (*driver, error) {
 	if err := t.Budget.Take(LinkCost(spec.Size)); err != nil {
 		return nil, err
@@ -102,7 +102,7 @@ func (t *Transport) newDriver(spec link.Spec, stall time.Duration) (*driver, err
 func (d *driver) dial(ctx context.Context, door link.Address, intro wire.Intro, s *settings.Settings) error {
 	pair, err := d.transport.Provider.Resolve(ctx, door.Source, door.Remote, options(s))
 	if err != nil {
-		d.Stop()
+		d.discard()
 		return err
 	}
 	if intro.Kind != wire.Hint {
@@ -110,7 +110,7 @@ func (d *driver) dial(ctx context.Context, door link.Address, intro wire.Intro, 
 	}
 	// A hint is only ever rejected, so it needs no rings.
 	d.qp = pair
-	defer d.Stop()
+	defer d.discard()
 	if _, err := pair.Create(rc.Depth{Send: 1, Receive: 1}, d); err != nil {
 		return err
 	}
@@ -131,8 +131,7 @@ func (d *driver) connect(ctx context.Context, pair rc.QueuePair, r role, intro [
 		err = d.exchange(ctx, r)
 	}
 	if err != nil {
-		d.Stop()
-		d.Free()
+		d.discard()
 	}
 	return err
 }

@@ -14,7 +14,6 @@ import (
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/memfd"
-	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
 )
@@ -59,6 +58,7 @@ func chunkBytes(size ringbuf.Size, slots int) int {
 }
 
 func newChunk(id chunkID, size ringbuf.Size, slots int, memory []byte) *chunk {
+	_ = unix.Madvise(memory, unix.MADV_NOHUGEPAGE) // or one byte could make several whole rings resident
 	c := &chunk{id: id, size: size, memory: memory, rings: memory[headerBytes(slots):], links: make([]atomic.Pointer[driver], slots)}
 	c.ready = unsafe.Slice((*[2]line)(unsafe.Pointer(&memory[0])), words(slots))
 	c.boards = unsafe.Slice((*board)(unsafe.Pointer(&memory[len(c.ready)*int(unsafe.Sizeof(c.ready[0]))])), slots)
@@ -117,7 +117,7 @@ func (a *arena) allocate(spec link.Spec) (place, *link.Link, error) {
 	if a.closed {
 		return place{}, nil, net.ErrClosed
 	}
-	if err := a.session.budget.Take(linkCost); err != nil {
+	if err := a.session.budget.TakeToGrow(linkCost); err != nil {
 		return place{}, nil, err
 	}
 	p, err := a.findSlot(spec.Size)
@@ -192,7 +192,7 @@ func (a *arena) join(spec link.Spec, p place) (*link.Link, error) {
 	}
 	if uint64(p.chunk) < uint64(len(a.chunks)) {
 		if c := a.chunks[p.chunk]; c.size == spec.Size && uint64(p.slot) < uint64(len(c.links)) && c.links[p.slot].Load() == nil {
-			if err := a.session.budget.Take(linkCost); err != nil {
+			if err := a.session.budget.TakeToGrow(linkCost); err != nil {
 				c.boards[p.slot].free(client, func() {}) // or the server could never use the slot again
 				return nil, err
 			}
@@ -233,7 +233,8 @@ func (a *arena) free(d *driver) {
 		}
 		a.freed[d.chunk.size] = append(a.freed[d.chunk.size], d.place)
 	}
-	a.session.budget.Return(linkCost + settings.Size(d.window-link.FirstWindow))
+	d.resize(link.FirstWindow)
+	a.session.budget.Return(linkCost)
 	a.live.Add(-1)
 	a.unmapIfDone()
 }

@@ -82,7 +82,7 @@ type driver struct {
 	arena      *arena
 	chunk      *chunk
 	place      place
-	window     int // of the outgoing ring, under the arena's lock
+	window     int // of the outgoing ring; only its writer changes it, and Free
 	failed     func(error, time.Duration)
 	fail, stop sync.Once
 }

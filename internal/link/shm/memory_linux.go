@@ -7,6 +7,7 @@ import (
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/ringbuf"
 )
 
 // A page of a ring is charged to the process that touches it first, which is its writer. So
@@ -15,18 +16,24 @@ import (
 // linkCost is what a link draws to begin with: the first of its ring, and its board and state.
 const linkCost = link.FirstWindow + 4*settings.KiB
 
+func (s *session) CheckLimits(ringbuf.Size) error {
+	err := s.budget.TakeToGrow(linkCost)
+	if err == nil {
+		s.budget.Return(linkCost)
+	}
+	return err
+}
+
 // resize implements [link.Link.Resize].
 func (d *driver) resize(window int) bool {
-	d.arena.mu.Lock()
-	defer d.arena.mu.Unlock()
 	budget, more := d.arena.session.budget, settings.Size(max(window, link.FirstWindow)-d.window)
 	switch {
 	case more <= 0:
-		budget.Return(-more)
-	case budget.Take(more) != nil:
+		budget.Shrink(-more)
+	case !budget.Grow(more, settings.Size(d.window-link.FirstWindow)):
 		return false
 	case !populate(d.chunk.ring(int(d.place.slot), d.arena.session.role), d.window, window):
-		budget.Return(more)
+		budget.Shrink(more)
 		return false
 	}
 	d.window += int(more)
