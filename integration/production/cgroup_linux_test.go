@@ -55,10 +55,11 @@ func TestRDMAAConfinedServerTakesItsClients(t *testing.T) {
 		cgroup, memlock bool
 	}
 	limit, state, all := 128*settings.MiB, 768*settings.KiB, []limits{{"both", true, true}}
-	collector := "GOGC=20" // in a small group, the time of the last collection would decide
+	// With so few clients, one huge page or the time of the last collection makes several percent.
+	collector, percent := "GOGC=20", 90
 	if os.Getenv("RDMANET_TEST_SOAK") != "" {
-		collector = "GOGC=100"
-		limit, state, all = 256*settings.MiB, 256*settings.KiB, append(all, limits{"cgroup", true, false}, limits{"memlock", false, true})
+		collector, percent = "GOGC=100", 95
+		limit, state, all = 256*settings.MiB, 512*settings.KiB, append(all, limits{"cgroup", true, false}, limits{"memlock", false, true})
 	}
 	here, peer := lab.Guests(t)
 	// The program's pages are charged to whoever reads them first, and would be read again and
@@ -116,7 +117,7 @@ func TestRDMAAConfinedServerTakesItsClients(t *testing.T) {
 					taken += number(t, client, fmt.Sprint("join ", onTCP-taken))
 				}
 				t.Logf("%d clients, and %d on TCP", taken, onTCP)
-				assert.GreaterOrEqual(t, 100*taken, 95*onTCP)
+				assert.GreaterOrEqual(t, 100*taken, percent*onTCP)
 			})
 		}
 	}
