@@ -61,7 +61,7 @@ func (s *stream) hold(h *half, needs peer.Needs) {
 	}
 	began, timeout := time.Now(), time.NewTimer(briefly-m.held)
 	defer timeout.Stop()
-	for h.heed(); s.awaitsLink(needs); h.heed() {
+	for h.lower(changed); s.awaitsLink(needs); h.lower(changed) {
 		if f := h.load() &^ changed; f&(closed|expired|shut|broken) != 0 || h.pause(f, timeout.C) {
 			break
 		}

@@ -69,7 +69,7 @@ func (s *stream) secure() {
 		s.pay(func(owed []byte) (int, error) { return s.lifeline.Write(owed) })
 	}
 	if w.unsafe || !s.isSafe() {
-		w.raise(changed)
+		w.notify()
 	}
 }
 
@@ -94,7 +94,7 @@ func (s *stream) isSafe() bool {
 }
 
 func (s *stream) doWritersChores() {
-	for w := &s.wr; w.has(changed) && w.turn.TryLock(); w.turn.Unlock() {
+	for w := &s.wr; w.choresDue.Load() && w.turn.TryLock(); w.turn.Unlock() {
 		s.tidy()
 	}
 }
@@ -103,8 +103,8 @@ func (s *stream) doWritersChores() {
 // what it owes, and once all is safe sends FIN and lets go of the socket.
 func (s *stream) tidy() {
 	w := &s.wr
-	s.reviewRun()
-	if w.untidy = false; w.has(gone) {
+	w.beginChores()
+	if s.reviewRun(); w.has(gone) {
 		return
 	}
 	s.Apply(func(p *path.Stream) { w.owes = p.Writer.Owes() })
@@ -216,7 +216,8 @@ func (s *stream) closeWrite() error {
 	}
 	// The chores may send the FIN first. Another would fail once the peer has closed too.
 	again := w.has(shut)
-	w.raise(shut | changed)
+	w.raise(shut)
+	w.notify()
 	if w.turn.TryLock() {
 		defer s.leaveWriter()
 		if again {

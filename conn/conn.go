@@ -163,7 +163,7 @@ func (c *Conn) SetWriteBuffer(bytes int) error { return c.option(c.s.lifeline.Se
 func (c *Conn) SetLinger(seconds int) error {
 	c.s.linger.Store(int64(seconds))
 	err := c.s.lifeline.SetLinger(seconds)
-	c.s.wr.raise(changed) // the writer may have its own use for the option
+	c.s.wr.notify() // the writer may have its own use for the option
 	bubble.Avoid(c.s.doWritersChores)
 	return c.option(err)
 }

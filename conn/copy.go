@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"io"
 	"net"
 	"runtime"
@@ -98,25 +99,43 @@ type receiver struct{ s *stream }
 
 func (r receiver) Read(p []byte) (int, error) { return r.s.read(p) }
 
+// Lend gives up the turn while w writes, which may take long. So the next reader waits in
+// [stream.next], where its deadline and Close reach it.
 func (r receiver) Lend(w io.Writer) (int, error) {
 	s := r.s
-	s.rd.turn.Lock()
-	defer s.leaveReader()
-	data, _, err := s.next(nil, true)
-	if data == nil && err == nil {
-		err = iocopy.ErrNoRing
-	}
+	data, err := s.lendRing()
 	if err != nil {
 		return 0, err
 	}
-	s.rd.lent.Store(s.rd.lease)
-	defer s.rd.lent.Store(nil)
+	defer s.takeRingBack()
 	if s.rd.has(closed) { // Close may have seen nothing lent
 		return 0, net.ErrClosed
 	}
-	n, err := w.Write(data[:min(len(data), 2*s.rd.lease.Chunk)])
+	n, err := w.Write(data)
 	s.consume(n)
 	return n, err
+}
+
+// lendRing waits for bytes in the ring, and keeps all other readers and the chores off it.
+func (s *stream) lendRing() ([]byte, error) {
+	r := &s.rd
+	r.turn.Lock()
+	defer s.leaveReader()
+	data, _, err := s.next(nil, true)
+	if data == nil {
+		return nil, cmp.Or(err, iocopy.ErrNoRing)
+	}
+	r.lent.Store(r.lease)
+	r.raise(lending)
+	return data[:min(len(data), 2*r.lease.Chunk)], nil
+}
+
+func (s *stream) takeRingBack() {
+	r := &s.rd
+	r.lent.Store(nil)
+	r.lower(lending)
+	r.wake()
+	s.doReadersChores()
 }
 
 // endLending stops the link of a closed stream whose ring a stalled writer still holds.

@@ -25,6 +25,7 @@ const (
 	broken                     // writing: the stream has been reset
 	gone                       // writing: Close has let go of the socket
 	hasAhead                   // reading: a raw read has left bytes or an error
+	lending                    // reading: a copy is writing from the ring, which is its own without the turn
 
 	// These three are lowered by whoever acts on them.
 	changed    // the path state, a lease or the member has changed
@@ -37,6 +38,7 @@ const (
 type half struct {
 	flags         atomic.Uint32
 	parked        atomic.Bool
+	choresDue     atomic.Bool                    // for whoever gives up the turn, or finds it free
 	counts        [transport.Count]atomic.Uint64 // bytes so far, for statistics
 	overflowCount atomic.Uint64                  // those that have overflowed are only here
 
@@ -49,7 +51,6 @@ type half struct {
 	meter      meter
 	watcher    *sock.Watcher // reading: armed before a sleep on a ring
 	seen       flags
-	untidy     bool // a call has lowered changed, and left the chores
 	counter    link.Counter
 	until      ringbuf.Pos
 
@@ -71,28 +72,29 @@ func (h *half) has(f flags) bool { return h.load()&f != 0 }
 // It stores before it looks for a sleeper, and park does the reverse.
 func (h *half) raise(f flags) bool {
 	old := flags(atomics.OrUint32(&h.flags, uint32(f)))
+	h.wake()
+	return old&f != f
+}
+
+func (h *half) wake() {
 	if h.parked.Load() {
 		h.waker.Wake()
 	}
-	return old&f != f
 }
 
 func (h *half) lower(f flags) { h.flags.And(^uint32(f)) }
 
-// heed lowers changed for a call that acts only on what concerns itself.
-func (h *half) heed() {
-	if h.has(changed) {
-		h.untidy = true
-		h.lower(changed)
-	}
+// notify tells the call in progress of a change, and makes the chores due. That call acts only
+// on what concerns itself. The caller has the turn, or tries for it next.
+func (h *half) notify() {
+	h.raise(changed) // first, so that it is never left raised with no chores to lower it
+	h.choresDue.Store(true)
 }
 
-// recall raises changed again before such a call gives up its turn.
-func (h *half) recall() {
-	if h.untidy {
-		h.untidy = false
-		h.raise(changed)
-	}
+// beginChores takes on all changes so far. The caller has the turn.
+func (h *half) beginChores() {
+	h.choresDue.Store(false)
+	h.lower(changed)
 }
 
 // interruption returns the error of a call that must not go on, whatever has arrived.

@@ -127,7 +127,7 @@ func (s *stream) adoptLinger(fd uintptr) {
 		s.linger.Store(int64(sock.LingerOf(fd)))
 	}
 	// The chores may close the lifeline, which waits for this call of Control.
-	if w.turn.Unlock(); w.has(changed) {
+	if w.turn.Unlock(); w.choresDue.Load() {
 		go s.doWritersChores()
 	}
 }

@@ -140,6 +140,9 @@ func (s *stream) readAhead(wait bool) (sock.Ending, error) {
 // has ended.
 func (s *stream) askForNews() (ended bool) {
 	r, in := &s.rd, sock.InputOf(s.lifeline)
+	if r.has(lending) {
+		return false
+	}
 	if r.lease != nil {
 		if r.lease.Poll(link.Arrived); in != (sock.Input{}) {
 			r.raise(inputReady)

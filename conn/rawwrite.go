@@ -95,7 +95,8 @@ func (c *Conn) sendRaw(did sock.Outcome) error {
 		}
 	}
 	if did.Shut {
-		w.raise(shut | changed)
+		w.raise(shut)
+		w.notify()
 	}
 	return nil
 }

@@ -36,9 +36,8 @@ type reader struct {
 }
 
 func (s *stream) leaveReader() {
-	s.rd.recall()
 	s.rd.turn.Unlock()
-	if s.rd.has(changed) {
+	if s.rd.choresDue.Load() {
 		bubble.Avoid(s.doReadersChores)
 	}
 }
@@ -46,8 +45,11 @@ func (s *stream) leaveReader() {
 // doReadersChores ends a run that is over, and reads a marker that has come alone.
 func (s *stream) doReadersChores() {
 	r := &s.rd
-	for r.has(changed) && r.turn.TryLock() {
-		r.lower(changed)
+	for ; r.choresDue.Load() && !r.has(lending) && r.turn.TryLock(); r.turn.Unlock() {
+		if r.has(lending) { // the copy does them when its write has ended
+			continue
+		}
+		r.beginChores()
 		if r.lease != nil && (s.wr.has(gone) || r.lease.Has(peer.Over)) {
 			if data, over := s.ringData(); len(data) == 0 && over || s.wr.has(gone) {
 				s.endReadRun()
@@ -57,7 +59,6 @@ func (s *stream) doReadersChores() {
 			r.lower(inputReady)
 			s.readLoneMarker()
 		}
-		r.turn.Unlock()
 	}
 }
 
@@ -98,6 +99,16 @@ func (s *stream) next(p []byte, block bool) (ring []byte, n int, err error) {
 		if err := f.interruption(); err != nil {
 			return nil, 0, err
 		}
+		if f&lending != 0 {
+			if f&shut != 0 {
+				return nil, 0, io.EOF
+			}
+			if !block {
+				return nil, 0, nil
+			}
+			r.pause(f, nil)
+			continue
+		}
 		if f&hasAhead != 0 {
 			n, err := r.takeAhead(p)
 			return nil, n, err
@@ -117,7 +128,7 @@ func (s *stream) next(p []byte, block bool) (ring []byte, n int, err error) {
 		case over:
 			s.endReadRun()
 		case f&(changed|inputReady) != 0:
-			if r.heed(); f&inputReady != 0 {
+			if r.lower(changed); f&inputReady != 0 {
 				r.lower(inputReady)
 				s.lookAtLifeline()
 			}
@@ -371,8 +382,7 @@ func (s *stream) takenError() error {
 func (s *stream) awaitMarker(room []byte, f flags, block bool) {
 	r := &s.rd
 	if f&(changed|inputReady) != 0 {
-		r.heed()
-		r.lower(inputReady)
+		r.lower(changed | inputReady)
 		return
 	}
 	s.mu.Lock()

@@ -96,7 +96,7 @@ func (p *poller) TryWrite(head, body []byte) bool {
 	}
 	// The caller holds locks that the chores may need, by way of a card's handler.
 	defer func() {
-		if w.turn.Unlock(); w.has(changed) {
+		if w.turn.Unlock(); w.choresDue.Load() {
 			go s.doWritersChores()
 		}
 	}()

@@ -24,9 +24,9 @@ import (
 // stream is the state of a connection. [path.Stream] has its states, and says where
 // each byte goes. The stream does the I/O, and has no goroutine.
 //
-// Each direction has a turn, which a call holds from start to end. What has to be done
-// between calls, such as leaving a link that has failed, is left to whoever has the turn
-// or gets it next: see [stream.Changed].
+// Each direction has a turn, which a call holds from start to end, and a copy except while
+// it waits for its other end. What has to be done between calls, such as leaving a link that
+// has failed, is left to whoever has the turn or gets it next: see [stream.Changed].
 //
 // The order of locks is a turn, the engine's, mu.
 type stream struct {
@@ -101,13 +101,13 @@ func (s *stream) Traffic() (all ledger.Ways) {
 	return all
 }
 
-// Changed implements [peer.Stream]. It raises a flag in each direction and then tries
-// for its turn, and a call gives its turn up and then looks at the flag. So one of the
-// two does the chores.
+// Changed implements [peer.Stream]. It makes the chores of each direction due and then
+// tries for its turn, and a call gives its turn up and then looks whether they are. So one
+// of the two does them.
 func (s *stream) Changed() {
 	s.releaseLeases()
-	s.rd.raise(changed)
-	s.wr.raise(changed)
+	s.rd.notify()
+	s.wr.notify()
 	s.doReadersChores()
 	s.doWritersChores()
 	if s.member.Needs()&peer.LoneMarker != 0 {

@@ -53,9 +53,8 @@ func (w *writer) enter() {
 }
 
 func (s *stream) leaveWriter() {
-	s.wr.recall()
 	s.wr.turn.Unlock()
-	if s.wr.has(changed) {
+	if s.wr.choresDue.Load() {
 		bubble.Avoid(s.doWritersChores)
 	}
 }
@@ -259,7 +258,7 @@ func (s *stream) beginWriteRun(id wire.LeaseID) {
 // reviewRun ends the run if its link has stopped, or the peer reads it no more.
 func (s *stream) reviewRun() {
 	w := &s.wr
-	if w.heed(); w.lease != nil && w.lease.Has(peer.Over) {
+	if w.lower(changed); w.lease != nil && w.lease.Has(peer.Over) {
 		s.endWriteRun()
 	}
 }
@@ -347,7 +346,7 @@ func (s *stream) beginSend(n int) (prefix []byte, payload int, err error) {
 	}
 	var timeout <-chan time.Time
 	for {
-		w.heed()
+		w.lower(changed)
 		f := w.load() &^ changed
 		if err := f.writeError(); err != nil {
 			return nil, 0, err
