@@ -16,6 +16,7 @@ require (
 require (
 	github.com/go-rdma/rdma v0.0.0
 	github.com/go-sql-driver/mysql v1.9.3
+	golang.org/x/crypto v0.26.0
 )
 
 require (
@@ -28,6 +29,7 @@ require (
 	github.com/kr/pretty v0.3.1 // indirect
 	github.com/pmezard/go-difflib v1.0.0 // indirect
 	golang.org/x/oauth2 v0.22.0 // indirect
+	golang.org/x/term v0.23.0 // indirect
 	golang.org/x/text v0.17.0 // indirect
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20240814211410-ddb44dafa142 // indirect
 	google.golang.org/protobuf v1.34.2 // indirect
