@@ -18,14 +18,14 @@ import (
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
-func closeDoesNotWaitForTheReader(t *testing.T, n testnet.Network) {
+func closeDoesNotWaitForTheReader(t *testing.T, n way) {
 	client, server := pair(t, n)
 	taken := saturate(t, client)
 	require.NoError(t, await(t, start(client.Close)))
 	require.NoError(t, taken.VerifyAll(server))
 }
 
-func closeWakesBlockedCalls(t *testing.T, n testnet.Network) {
+func closeWakesBlockedCalls(t *testing.T, n way) {
 	client, _ := pair(t, n)
 	data := floodBytes()
 	read := func() error { return readByte(client) }
@@ -41,7 +41,7 @@ func closeWakesBlockedCalls(t *testing.T, n testnet.Network) {
 }
 
 // A call that touched the ring after Close had unmapped it would crash this test.
-func closeMayRaceWithAnyCall(t *testing.T, n testnet.Network) {
+func closeMayRaceWithAnyCall(t *testing.T, n way) {
 	l := n.Listener(t)
 	data := floodBytes()[:100*kib]
 	for round := range 12 {
@@ -79,7 +79,7 @@ func closeMayRaceWithAnyCall(t *testing.T, n testnet.Network) {
 }
 
 // crypto/tls sets the write deadline to now just before it closes.
-func closeIgnoresAnExpiredDeadline(t *testing.T, n testnet.Network) {
+func closeIgnoresAnExpiredDeadline(t *testing.T, n way) {
 	client, server := pair(t, n)
 	payload := testnet.Payload{Seed: 20, Size: 3 * mib}
 	received := start(func() error { return payload.VerifyAll(server) })
@@ -89,7 +89,7 @@ func closeIgnoresAnExpiredDeadline(t *testing.T, n testnet.Network) {
 	require.NoError(t, await(t, received))
 }
 
-func closeWithUnreadInputKeepsTheResponse(t *testing.T, n testnet.Network) {
+func closeWithUnreadInputKeepsTheResponse(t *testing.T, n way) {
 	client, server := pair(t, n)
 	saturate(t, client)
 	response := testnet.Payload{Seed: 21, Size: rdmanet.Inspect(server).RingSize} // more would overflow to TCP
@@ -100,7 +100,27 @@ func closeWithUnreadInputKeepsTheResponse(t *testing.T, n testnet.Network) {
 	require.NoError(t, response.Verify(client))
 }
 
-func listenerCloseWakesEveryAccept(t *testing.T, n testnet.Network) {
+// The Close of crypto/tls writes an alert, and returns that write's error.
+func firstWriteAfterThePeersCloseSucceeds(t *testing.T, n way) {
+	for _, used := range []bool{false, true} {
+		client, server := pair(t, n)
+		if used {
+			requireHealthy(t, n, client, server)
+		}
+		require.NoError(t, errors.Join(greeting.Send(server), server.Close()))
+		require.NoError(t, greeting.VerifyAll(client))
+		require.NoError(t, write(client, []byte("alert")))
+		requireBrokenPipe(t, await(t, start(func() error {
+			for ; ; time.Sleep(time.Millisecond) {
+				if err := write(client, []byte("more")); err != nil {
+					return err
+				}
+			}
+		})))
+	}
+}
+
+func listenerCloseWakesEveryAccept(t *testing.T, n way) {
 	l := n.Listener(t)
 	accept := func() error { return acceptAndClose(l) }
 	calls := []<-chan error{start(accept), start(accept), start(accept)}
@@ -115,7 +135,7 @@ func listenerCloseWakesEveryAccept(t *testing.T, n testnet.Network) {
 	require.ErrorIs(t, requireOpError(t, l.Close(), "close"), net.ErrClosed)
 }
 
-func listenerCloseFreesThePortAndSparesConns(t *testing.T, n testnet.Network) {
+func listenerCloseFreesThePortAndSparesConns(t *testing.T, n way) {
 	first := n.Listener(t)
 	oldClient, oldServer := n.Connect(t, first)
 	require.NoError(t, first.Close())
@@ -131,7 +151,7 @@ func listenerCloseFreesThePortAndSparesConns(t *testing.T, n testnet.Network) {
 	requireHealthy(t, n, oldClient, oldServer)
 }
 
-func listenerCloseEndsUnacceptedConns(t *testing.T, n testnet.Network) {
+func listenerCloseEndsUnacceptedConns(t *testing.T, n way) {
 	l := n.Listener(t)
 	dialed, err := n.Dial(t.Context(), "tcp", l.Addr().String())
 	client := n.Adopt(t, dialed, err)
@@ -146,7 +166,7 @@ func requireEnded(t *testing.T, err error) {
 }
 
 // The leak check around each rule finds whatever the collector leaves behind.
-func droppedConnIsCollected(t *testing.T, n testnet.Network) {
+func droppedConnIsCollected(t *testing.T, n way) {
 	l := n.Listener(t)
 	// Nothing but the result refers to either end once this returns.
 	keepOneEnd := func(keepClient bool) net.Conn {
@@ -154,6 +174,7 @@ func droppedConnIsCollected(t *testing.T, n testnet.Network) {
 		require.NoError(t, err)
 		server, err := l.Accept()
 		require.NoError(t, err)
+		require.NoError(t, n.prepare(client, server))
 		requireHealthy(t, n, client, server)
 		if keepClient {
 			return client

@@ -15,7 +15,7 @@ import (
 )
 
 // A proxy's source often ends only after the peer has had its answer and left.
-func readFromOutlastsThePeer(t *testing.T, n testnet.Network) {
+func readFromOutlastsThePeer(t *testing.T, n way) {
 	client, server := pair(t, n)
 	source, feed, err := os.Pipe()
 	require.NoError(t, err)
@@ -34,7 +34,7 @@ func readFromOutlastsThePeer(t *testing.T, n testnet.Network) {
 }
 
 // Finding the end of the file must not wait for room in the ring.
-func readFromAFileThatJustFillsTheRing(t *testing.T, n testnet.Network) {
+func readFromAFileThatJustFillsTheRing(t *testing.T, n way) {
 	client, server := pair(t, n)
 	content := testnet.Payload{Seed: 42, Size: rdmanet.Inspect(client).RingSize}
 	require.Positive(t, content.Size)

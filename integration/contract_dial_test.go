@@ -18,7 +18,7 @@ import (
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
-func connOutlivesTheDialContext(t *testing.T, n testnet.Network) {
+func connOutlivesTheDialContext(t *testing.T, n way) {
 	l := n.Listener(t)
 	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
 	dialed, err := n.Dial(ctx, "tcp", l.Addr().String())
@@ -36,7 +36,7 @@ type addressForm struct{ network, listenHost, dialHost string }
 
 // connect returns the ends of a connection made in this form. Each is closed
 // when the test ends.
-func (f addressForm) connect(t *testing.T, n testnet.Network) (client, server net.Conn, err error) {
+func (f addressForm) connect(t *testing.T, n way) (client, server net.Conn, err error) {
 	t.Helper()
 	l, err := n.Listen(f.network, net.JoinHostPort(f.listenHost, "0"))
 	if err != nil {
@@ -54,7 +54,7 @@ func (f addressForm) connect(t *testing.T, n testnet.Network) (client, server ne
 	return client, server, nil
 }
 
-func addressFormsWorkAsInPackageNet(t *testing.T, n testnet.Network) {
+func addressFormsWorkAsInPackageNet(t *testing.T, n way) {
 	host := n.Host.String()
 	for _, form := range []addressForm{
 		{"tcp", "", host},
@@ -74,7 +74,7 @@ func addressFormsWorkAsInPackageNet(t *testing.T, n testnet.Network) {
 		{"tcp6", "", "127.0.0.1"},
 	} {
 		t.Run(fmt.Sprintf("%s,%s,%s", form.network, form.listenHost, form.dialHost), func(t *testing.T) {
-			wantClient, wantServer, wantErr := form.connect(t, testnet.Plain())
+			wantClient, wantServer, wantErr := form.connect(t, wayOf(testnet.Plain()))
 			client, server, err := form.connect(t, n)
 			if wantErr != nil {
 				require.Error(t, err, "package net says: %v", wantErr)
@@ -86,6 +86,9 @@ func addressFormsWorkAsInPackageNet(t *testing.T, n testnet.Network) {
 			hostOf := func(a net.Addr) string { return addrPortOf(t, a.String()).Addr().String() }
 			assert.Equal(t, hostOf(wantClient.RemoteAddr()), hostOf(client.RemoteAddr()))
 			assert.Equal(t, hostOf(wantServer.RemoteAddr()), hostOf(server.RemoteAddr()))
+			if n.stage == notYetBusy {
+				return // its link may be coming just now
+			}
 			assert.Equal(t, n.TransportOf(client), n.TransportOf(server))
 			// RDMA need not reach a local address other than the device's own.
 			if n.Transport != rdmanet.RDMA || hostOf(client.RemoteAddr()) == host {
@@ -110,7 +113,7 @@ func requireSameError(t *testing.T, want, got error) {
 	}
 }
 
-func requireSameDialError(ctx context.Context, t *testing.T, n testnet.Network, network, address string) {
+func requireSameDialError(ctx context.Context, t *testing.T, n way, network, address string) {
 	t.Helper()
 	_, want := new(net.Dialer).DialContext(ctx, network, address)
 	c, got := n.Dial(ctx, network, address)
@@ -118,7 +121,7 @@ func requireSameDialError(ctx context.Context, t *testing.T, n testnet.Network, 
 	assert.Equal(t, net.Conn(nil), c)
 }
 
-func requireSameListenError(t *testing.T, n testnet.Network, network, address string) {
+func requireSameListenError(t *testing.T, n way, network, address string) {
 	t.Helper()
 	_, want := net.Listen(network, address)
 	l, got := n.Listen(network, address)
@@ -126,7 +129,7 @@ func requireSameListenError(t *testing.T, n testnet.Network, network, address st
 	assert.Equal(t, net.Listener(nil), l)
 }
 
-func wrongAddressesFailAsInPackageNet(t *testing.T, n testnet.Network) {
+func wrongAddressesFailAsInPackageNet(t *testing.T, n way) {
 	// None of these asks a name server.
 	for _, wrong := range []struct{ network, address string }{
 		{"tcp", "127.0.0.1"},
@@ -147,13 +150,13 @@ func wrongAddressesFailAsInPackageNet(t *testing.T, n testnet.Network) {
 	requireSameDialError(t.Context(), t, n, "tcp", "")
 }
 
-func refusedDialFailsAsInPackageNet(t *testing.T, n testnet.Network) {
+func refusedDialFailsAsInPackageNet(t *testing.T, n way) {
 	l := n.Listener(t)
 	require.NoError(t, l.Close())
 	requireSameDialError(t.Context(), t, n, "tcp", l.Addr().String())
 }
 
-func endedContextFailsAsInPackageNet(t *testing.T, n testnet.Network) {
+func endedContextFailsAsInPackageNet(t *testing.T, n way) {
 	address := n.Listener(t).Addr().String()
 	expired, cancel := context.WithDeadline(t.Context(), longAgo)
 	defer cancel()
@@ -164,7 +167,7 @@ func endedContextFailsAsInPackageNet(t *testing.T, n testnet.Network) {
 	requireSameDialError(canceled, t, n, "tcp", address)
 }
 
-func portInUseFailsAsInPackageNet(t *testing.T, n testnet.Network) {
+func portInUseFailsAsInPackageNet(t *testing.T, n way) {
 	l := n.Listener(t)
 	requireSameListenError(t, n, "tcp", l.Addr().String())
 	client, server := n.Connect(t, l)

@@ -17,7 +17,7 @@ import (
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 )
 
-func endOfStreamFollowsEveryByte(t *testing.T, n testnet.Network) {
+func endOfStreamFollowsEveryByte(t *testing.T, n way) {
 	for _, size := range []int{0, 1, 30 * kib} {
 		client, server := pair(t, n)
 		payload := testnet.Payload{Seed: 10, Size: size}
@@ -32,7 +32,7 @@ func endOfStreamFollowsEveryByte(t *testing.T, n testnet.Network) {
 
 // abort cuts a stream short in the middle of a Write, reads what is left of it,
 // and returns the reading end and the error that ended the stream.
-func abort(t *testing.T, n testnet.Network) (net.Conn, error) {
+func abort(t *testing.T, n way) (net.Conn, error) {
 	t.Helper()
 	client, server := pair(t, n)
 	saturate(t, client)
@@ -44,12 +44,12 @@ func abort(t *testing.T, n testnet.Network) (net.Conn, error) {
 	return server, err
 }
 
-func abortedStreamEndsInAReset(t *testing.T, n testnet.Network) {
+func abortedStreamEndsInAReset(t *testing.T, n way) {
 	_, err := abort(t, n)
 	require.ErrorIs(t, requireOpError(t, err, "read"), syscall.ECONNRESET)
 }
 
-func resetIsLasting(t *testing.T, n testnet.Network) {
+func resetIsLasting(t *testing.T, n way) {
 	server, err := abort(t, n)
 	for range 3 {
 		require.ErrorIs(t, err, syscall.ECONNRESET)
@@ -57,7 +57,7 @@ func resetIsLasting(t *testing.T, n testnet.Network) {
 	}
 }
 
-func writeToAClosedPeerFails(t *testing.T, n testnet.Network) {
+func writeToAClosedPeerFails(t *testing.T, n way) {
 	for _, blocked := range []bool{false, true} {
 		client, server := pair(t, n)
 		if !blocked {
@@ -88,7 +88,7 @@ func requireTimeout(t *testing.T, err error, op string) *net.OpError {
 	return opError
 }
 
-func deadlineErrorsAreTemporaryTimeouts(t *testing.T, n testnet.Network) {
+func deadlineErrorsAreTemporaryTimeouts(t *testing.T, n way) {
 	client, _ := pair(t, n)
 	require.NoError(t, client.SetDeadline(time.Now().Add(20*time.Millisecond)))
 	for _, opError := range []*net.OpError{
@@ -100,7 +100,7 @@ func deadlineErrorsAreTemporaryTimeouts(t *testing.T, n testnet.Network) {
 	}
 }
 
-func callsAfterCloseFailWithErrClosed(t *testing.T, n testnet.Network) {
+func callsAfterCloseFailWithErrClosed(t *testing.T, n way) {
 	client, server := pair(t, n)
 	require.NoError(t, write(server, []byte("never read")))
 	require.NoError(t, client.Close())
@@ -131,7 +131,35 @@ func callsAfterCloseFailWithErrClosed(t *testing.T, n testnet.Network) {
 	}
 }
 
-func acceptOutlastsFailingClients(t *testing.T, n testnet.Network) {
+// Connections that wait are as those in the kernel's queue, also if set-up has taken them early.
+func acceptKeepsTheOrderThroughADeadline(t *testing.T, n way) {
+	l := n.Listener(t).(deadlineListener)
+	clients := make([]net.Conn, 9)
+	for i := range clients {
+		dial := n.Dial
+		if i%3 == 1 {
+			dial = testnet.Plain().Dial
+		}
+		c, err := dial(t.Context(), "tcp", l.Addr().String())
+		require.NoError(t, err)
+		defer c.Close()
+		clients[i] = c
+	}
+	require.NoError(t, l.SetDeadline(longAgo))
+	_ = requireTimeout(t, acceptAndClose(l), "accept")
+	require.NoError(t, l.SetDeadline(time.Now().Add(testnet.Patience)))
+	for i, client := range clients {
+		server, err := l.Accept()
+		require.NoError(t, err)
+		defer server.Close()
+		require.Equal(t, client.LocalAddr().String(), server.RemoteAddr().String(), "connection %d", i)
+		if exchange(t, client, server); i%3 != 1 {
+			n.RequireTransport(t, client, server)
+		}
+	}
+}
+
+func acceptOutlastsFailingClients(t *testing.T, n way) {
 	l := n.Listener(t)
 	address := l.Addr().String()
 	serving := start(func() error { return serveEach(l, echo) })

@@ -18,7 +18,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
@@ -36,22 +35,7 @@ var rawRules = []rule{
 	rawReadMayWrite,
 	rawCallsFailAsInPackageNet,
 	controlGetsTheTCPSocket,
-}
-
-// With only TCP allowed a connection is package net's own, so TestContract has none of ours
-// without a link.
-func TestRawWithAPlainPeer(t *testing.T) {
-	dialing, listening := testnet.SharedMemory(t), testnet.SharedMemory(t)
-	dialing.Listen, dialing.Transport = net.Listen, rdmanet.TCP
-	listening.Dial, listening.Transport = testnet.Plain().Dial, rdmanet.TCP
-	for name, n := range map[string]testnet.Network{"dialer": dialing, "acceptor": listening} {
-		for _, check := range rawRules {
-			t.Run(name+"/"+nameOf(check), func(t *testing.T) {
-				leak.Check(t)
-				check(t, n)
-			})
-		}
-	}
+	bufferSizesHaveAnEffect,
 }
 
 // A sight is what a pool sees of an idle connection.
@@ -125,7 +109,7 @@ func (r rawIO) Write(p []byte) (total int, err error) {
 	return total, cmp.Or(rawErr, err)
 }
 
-func rawPeekSeesIdleDataAndTheEnd(t *testing.T, n testnet.Network) {
+func rawPeekSeesIdleDataAndTheEnd(t *testing.T, n way) {
 	for _, used := range []bool{false, true} {
 		client, server := pair(t, n)
 		if used {
@@ -143,7 +127,7 @@ func rawPeekSeesIdleDataAndTheEnd(t *testing.T, n testnet.Network) {
 	}
 }
 
-func rawPeekSeesAReset(t *testing.T, n testnet.Network) {
+func rawPeekSeesAReset(t *testing.T, n way) {
 	for _, peeks := range []bool{true, false} {
 		client, server := pair(t, n)
 		requireHealthy(t, n, client, server)
@@ -165,7 +149,7 @@ func rawPeekSeesAReset(t *testing.T, n testnet.Network) {
 	}
 }
 
-func rawReadWaitsForNewBytes(t *testing.T, n testnet.Network) {
+func rawReadWaitsForNewBytes(t *testing.T, n way) {
 	client, server := pair(t, n)
 	raw, header := rawOf(t, client), make([]byte, 5)
 	var calls atomic.Int32
@@ -190,9 +174,9 @@ func rawReadWaitsForNewBytes(t *testing.T, n testnet.Network) {
 	assert.Equal(t, "hello, world", string(got))
 }
 
-func rawPeekLeavesBytesToEveryReader(t *testing.T, n testnet.Network) {
+func rawPeekLeavesBytesToEveryReader(t *testing.T, n way) {
 	payload := testnet.Payload{Seed: 40, Size: 600*kib + 1}
-	toSocket := func(to testnet.Network, copyAll func(w, r net.Conn) error) func(net.Conn) error {
+	toSocket := func(to way, copyAll func(w, r net.Conn) error) func(net.Conn) error {
 		return func(c net.Conn) error {
 			near, far := pair(t, to)
 			received := start(func() error { return payload.VerifyAll(far) })
@@ -227,8 +211,8 @@ func rawPeekLeavesBytesToEveryReader(t *testing.T, n testnet.Network) {
 			}{c, c.(syscall.Conn)})
 			return errors.Join(err, payload.VerifyAll(io.NewSectionReader(file, 0, mib)))
 		},
-		"to a socket":           toSocket(testnet.Plain(), whole),
-		"to a socket in pieces": toSocket(testnet.Plain(), pieces),
+		"to a socket":           toSocket(wayOf(testnet.Plain()), whole),
+		"to a socket in pieces": toSocket(wayOf(testnet.Plain()), pieces),
 		"to another connection": toSocket(n, whole),
 	} {
 		client, server := pair(t, n)
@@ -257,7 +241,7 @@ func mixCalls(t *testing.T, c net.Conn, seed uint64) either {
 func (e either) Read(p []byte) (int, error)  { return e.ways[e.random.IntN(2)].Read(p) }
 func (e either) Write(p []byte) (int, error) { return e.ways[e.random.IntN(2)].Write(p) }
 
-func rawAndOrdinaryCallsShareTheStream(t *testing.T, n testnet.Network) {
+func rawAndOrdinaryCallsShareTheStream(t *testing.T, n way) {
 	client, server := pair(t, n)
 	payload := testnet.Payload{Seed: 41, Size: 3*mib + 1}
 	writer, reader := mixCalls(t, client, 1), mixCalls(t, server, 2)
@@ -267,7 +251,7 @@ func rawAndOrdinaryCallsShareTheStream(t *testing.T, n testnet.Network) {
 	requireHealthy(t, n, client, server)
 }
 
-func rawWritesFillTheBuffersAndThenWait(t *testing.T, n testnet.Network) {
+func rawWritesFillTheBuffersAndThenWait(t *testing.T, n way) {
 	client, server := pair(t, n)
 	raw, data, taken := rawOf(t, client), floodBytes(), 0
 	// A function that does not ask to wait is not made to.
@@ -300,7 +284,7 @@ func rawWritesFillTheBuffersAndThenWait(t *testing.T, n testnet.Network) {
 	require.NoError(t, await(t, sent))
 }
 
-func rawWriteOutlastsADeadlineAndClose(t *testing.T, n testnet.Network) {
+func rawWriteOutlastsADeadlineAndClose(t *testing.T, n way) {
 	for _, closes := range []bool{false, true} {
 		client, server := pair(t, n)
 		requireHealthy(t, n, client, server)
@@ -325,7 +309,7 @@ func rawWriteOutlastsADeadlineAndClose(t *testing.T, n testnet.Network) {
 	}
 }
 
-func rawWriteFailsOnAnEndedStream(t *testing.T, n testnet.Network) {
+func rawWriteFailsOnAnEndedStream(t *testing.T, n way) {
 	client, server := pair(t, n)
 	require.NoError(t, rawOf(t, server).Write(func(fd uintptr) bool {
 		return assert.NoError(t, unix.Shutdown(int(fd), unix.SHUT_WR))
@@ -340,7 +324,7 @@ func rawWriteFailsOnAnEndedStream(t *testing.T, n testnet.Network) {
 }
 
 // A client can save a system call by sending its request in place of the first read.
-func rawReadMayWrite(t *testing.T, n testnet.Network) {
+func rawReadMayWrite(t *testing.T, n way) {
 	client, server := pair(t, n)
 	echoing := start(func() error { echo(server); return nil })
 	asked, answer := false, make([]byte, 1)
@@ -357,7 +341,7 @@ func rawReadMayWrite(t *testing.T, n testnet.Network) {
 	require.NoError(t, errors.Join(client.Close(), await(t, echoing)))
 }
 
-func rawCallsFailAsInPackageNet(t *testing.T, n testnet.Network) {
+func rawCallsFailAsInPackageNet(t *testing.T, n way) {
 	client, server := pair(t, n)
 	requireHealthy(t, n, client, server)
 	raw := rawOf(t, client)
@@ -387,7 +371,7 @@ func rawCallsFailAsInPackageNet(t *testing.T, n testnet.Network) {
 	assert.Equal(t, client.LocalAddr(), opError.Addr)
 }
 
-func controlGetsTheTCPSocket(t *testing.T, n testnet.Network) {
+func controlGetsTheTCPSocket(t *testing.T, n way) {
 	client, server := pair(t, n)
 	require.NoError(t, rawOf(t, client).Control(func(fd uintptr) {
 		peer, err := unix.Getpeername(int(fd))
@@ -399,6 +383,21 @@ func controlGetsTheTCPSocket(t *testing.T, n testnet.Network) {
 		assert.Equal(t, 77, idle)
 	}))
 	requireHealthy(t, n, client, server)
+}
+
+func bufferSizesHaveAnEffect(t *testing.T, n way) {
+	client, server := pair(t, n)
+	const size = 48 * kib
+	require.NoError(t, errors.Join(client.SetWriteBuffer(size), server.SetReadBuffer(size)))
+	for option, c := range map[int]net.Conn{unix.SO_SNDBUF: client, unix.SO_RCVBUF: server} {
+		require.NoError(t, rawOf(t, c).Control(func(fd uintptr) {
+			got, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, option)
+			assert.NoError(t, err)
+			assert.Equal(t, 2*size, got, "Linux doubles the size")
+		}))
+	}
+	taken := saturate(t, client)
+	assert.Less(t, taken.Size, rdmanet.Inspect(client).RingSize+deepBatch.Size/2)
 }
 
 func TestRawExit(t *testing.T) {

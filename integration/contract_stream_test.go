@@ -19,7 +19,7 @@ import (
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 )
 
-func interruptedWriteCountsExactly(t *testing.T, n testnet.Network) {
+func interruptedWriteCountsExactly(t *testing.T, n way) {
 	client, server := pair(t, n)
 	// The first interruptions meet a full buffer, the later ones a moving stream.
 	payload := saturate(t, client)
@@ -57,7 +57,7 @@ func readRecord(r io.Reader) (uint64, error) {
 	return p.Seed, p.Verify(r)
 }
 
-func concurrentWritesDoNotInterleave(t *testing.T, n testnet.Network) {
+func concurrentWritesDoNotInterleave(t *testing.T, n way) {
 	client, server := pair(t, n)
 	const writers = 4
 	sizes := []int{1, 700, 70 * kib, 3, 1200 * kib, 4 * kib}
@@ -86,7 +86,7 @@ func concurrentWritesDoNotInterleave(t *testing.T, n testnet.Network) {
 }
 
 // Small writes may be merged, but never held for a Write that does not come.
-func headersAndBodiesArriveWithoutAFlush(t *testing.T, n testnet.Network) {
+func headersAndBodiesArriveWithoutAFlush(t *testing.T, n way) {
 	client, server := pair(t, n)
 	random := rand.New(rand.NewPCG(13, 0))
 	for round := range uint64(40) {
@@ -104,7 +104,7 @@ func headersAndBodiesArriveWithoutAFlush(t *testing.T, n testnet.Network) {
 	n.RequireTransport(t, client, server)
 }
 
-func steadyCallsDoNotAllocate(t *testing.T, n testnet.Network) {
+func steadyCallsDoNotAllocate(t *testing.T, n way) {
 	client, server := pair(t, n)
 	header, body := record(testnet.Payload{Seed: 14, Size: 64})
 	got := make([]byte, len(header)+len(body))
@@ -133,7 +133,7 @@ func steadyCallsDoNotAllocate(t *testing.T, n testnet.Network) {
 
 // This is what net/http's server does on every request. The pauses let the
 // deadline meet a Read that has not begun, one that spins, and one that is parked.
-func pastDeadlineAbortsAReadAndLosesNothing(t *testing.T, n testnet.Network) {
+func pastDeadlineAbortsAReadAndLosesNothing(t *testing.T, n way) {
 	client, server := pair(t, n)
 	pauses := []time.Duration{0, 5 * time.Microsecond, 50 * time.Microsecond, 300 * time.Microsecond, 3 * time.Millisecond}
 	for round := range 60 {
@@ -152,7 +152,7 @@ func pastDeadlineAbortsAReadAndLosesNothing(t *testing.T, n testnet.Network) {
 	n.RequireTransport(t, client, server)
 }
 
-func pastDeadlineWakesABlockedWrite(t *testing.T, n testnet.Network) {
+func pastDeadlineWakesABlockedWrite(t *testing.T, n way) {
 	client, server := pair(t, n)
 	taken := saturate(t, client)
 	rest := floodBytes()[taken.Size:]
@@ -170,7 +170,7 @@ func pastDeadlineWakesABlockedWrite(t *testing.T, n testnet.Network) {
 	requireHealthy(t, n, client, server)
 }
 
-func expiredDeadlineFailsReadyCallsHarmlessly(t *testing.T, n testnet.Network) {
+func expiredDeadlineFailsReadyCallsHarmlessly(t *testing.T, n way) {
 	client, server := pair(t, n)
 	payload := testnet.Payload{Seed: 15, Size: 100}
 	require.NoError(t, write(client, append([]byte{0}, payload.Bytes()...)))
@@ -189,7 +189,7 @@ func expiredDeadlineFailsReadyCallsHarmlessly(t *testing.T, n testnet.Network) {
 	requireHealthy(t, n, client, server)
 }
 
-func emptyCallsDoNothing(t *testing.T, n testnet.Network) {
+func emptyCallsDoNothing(t *testing.T, n way) {
 	client, server := pair(t, n)
 	for _, call := range []func([]byte) (int, error){client.Read, client.Write} {
 		count, err := call(nil)
@@ -202,7 +202,19 @@ func emptyCallsDoNothing(t *testing.T, n testnet.Network) {
 	requireHealthy(t, n, client, server)
 }
 
-func bothSidesMayWriteBeforeReading(t *testing.T, n testnet.Network) {
+// deepBatch is what TCP takes on loopback before anybody reads.
+var deepBatch = testnet.Payload{Seed: 17, Size: 2 * mib}
+
+func batchOfMegabytesNeedsNoReader(t *testing.T, n way) {
+	client, server := pair(t, n)
+	for _, c := range []net.Conn{client, server} {
+		require.NoError(t, await(t, start(func() error { return write(c, deepBatch.Bytes()) })))
+	}
+	require.NoError(t, errors.Join(deepBatch.Verify(client), deepBatch.Verify(server)))
+	requireHealthy(t, n, client, server)
+}
+
+func bothSidesMayWriteBeforeReading(t *testing.T, n way) {
 	payload := testnet.Payload{Seed: 16, Size: 48 * kib}
 	for _, piece := range []int{payload.Size, 24} {
 		client, server := pair(t, n)

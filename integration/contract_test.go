@@ -9,35 +9,31 @@ import (
 	"golang.org/x/net/nettest"
 
 	"github.com/go-rdma/rdma/internal/testkit/leak"
-	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
 // A rule tests one thing that Go's stacks expect of a connection, with both ends
 // in this process.
-type rule func(*testing.T, testnet.Network)
+type rule func(*testing.T, way)
 
-// sharedRules hold for TCP on Linux, and so for every transport.
-var sharedRules = []rule{
+// streamRules hold for a TCP connection on Linux, and so for every way.
+var streamRules = []rule{
 	passesNettest,
 
 	addressesAreTCPAddrs,
 	filesAndBuffersReachTheStream,
-	plainPeerGivesTheSameType,
 	socketOptionsAreAccepted,
 	isNotMistakenForTLS,
 	closeWriteEndsOneDirection,
 	closeReadEndsReading,
 	readFromAndWriteToCopyEverything,
 	readFromOutlastsThePeer,
-	listenerHasADeadline,
 
 	endOfStreamFollowsEveryByte,
 	abortedStreamEndsInAReset,
 	writeToAClosedPeerFails,
 	deadlineErrorsAreTemporaryTimeouts,
 	callsAfterCloseFailWithErrClosed,
-	acceptOutlastsFailingClients,
 
 	interruptedWriteCountsExactly,
 	concurrentWritesDoNotInterleave,
@@ -47,15 +43,25 @@ var sharedRules = []rule{
 	expiredDeadlineFailsReadyCallsHarmlessly,
 	emptyCallsDoNothing,
 	bothSidesMayWriteBeforeReading,
+	batchOfMegabytesNeedsNoReader,
 
 	closeDoesNotWaitForTheReader,
 	closeWakesBlockedCalls,
 	closeMayRaceWithAnyCall,
 	closeIgnoresAnExpiredDeadline,
-	listenerCloseWakesEveryAccept,
+	firstWriteAfterThePeersCloseSucceeds,
 	listenerCloseFreesThePortAndSparesConns,
-	listenerCloseEndsUnacceptedConns,
 	droppedConnIsCollected,
+}
+
+// setUpRules are those of package net for listening and dialing. What becomes of a
+// connection afterwards has no part in them.
+var setUpRules = []rule{
+	listenerHasADeadline,
+	acceptOutlastsFailingClients,
+	acceptKeepsTheOrderThroughADeadline,
+	listenerCloseWakesEveryAccept,
+	listenerCloseEndsUnacceptedConns,
 
 	connOutlivesTheDialContext,
 	addressFormsWorkAsInPackageNet,
@@ -65,33 +71,36 @@ var sharedRules = []rule{
 	portInUseFailsAsInPackageNet,
 }
 
-// acceleratedRules are those that TCP does not keep.
-var acceleratedRules = []rule{
-	lifelineIsOutOfReach,
-	resetIsLasting,
-	closeWithUnreadInputKeepsTheResponse,
-	readFromAFileThatJustFillsTheRing,
-}
-
-func TestContract(t *testing.T) {
-	requireLinux(t)
-	t.Run("net", func(t *testing.T) { runRules(t, testnet.Plain(), steadyCallsDoNotAllocate) })
-	t.Run("tcp", func(t *testing.T) { runRules(t, testnet.TCP(), steadyCallsDoNotAllocate) })
-	t.Run("shm", func(t *testing.T) { runRules(t, testnet.SharedMemory(t), steadyCallsDoNotAllocate) })
-	// The simulated device allocates as it works.
-	t.Run("sim", func(t *testing.T) { runRules(t, testnet.Sim(t, 1)) })
-}
-
-func TestRDMAContract(t *testing.T) {
-	runRules(t, testnet.RDMA(t), steadyCallsDoNotAllocate)
-}
-
-func runRules(t *testing.T, n testnet.Network, extra ...rule) {
-	t.Helper()
-	rules := slices.Concat(extra, sharedRules, rawRules)
-	if n.Transport != rdmanet.TCP {
-		rules = append(rules, acceleratedRules...)
+// rulesFor adds to the rules of TCP those that only a connection of ours keeps.
+func rulesFor(n way) []rule {
+	rules := slices.Concat(streamRules, rawRules)
+	if n.stage == asMade || n.stage == notYetBusy {
+		rules = append(rules, setUpRules...)
 	}
+	if n.link != rdmanet.TCP {
+		rules = append(rules, lifelineIsOutOfReach, plainPeerGivesTheSameType)
+	}
+	if n.hasHadALink() {
+		rules = append(rules, resetIsLasting)
+	}
+	if n.isOnALink() {
+		rules = append(rules, closeWithUnreadInputKeepsTheResponse, readFromAFileThatJustFillsTheRing)
+	}
+	// The simulated device allocates as it works, and so does the search for a link.
+	if n.Name != "sim" && !n.plainPeer && (n.stage == asMade || n.stage == upgraded) {
+		rules = append(rules, steadyCallsDoNotAllocate)
+	}
+	return rules
+}
+
+func TestContract(t *testing.T) { onEveryWay(t, runContract) }
+
+func TestRDMAContract(t *testing.T) { onRDMAWays(t, runContract) }
+
+func runContract(t *testing.T, n way) { runRules(t, n, rulesFor(n)...) }
+
+func runRules(t *testing.T, n way, rules ...rule) {
+	t.Helper()
 	for _, check := range rules {
 		t.Run(nameOf(check), func(t *testing.T) {
 			leak.Check(t)
@@ -100,7 +109,7 @@ func runRules(t *testing.T, n testnet.Network, extra ...rule) {
 	}
 }
 
-func passesNettest(t *testing.T, n testnet.Network) {
+func passesNettest(t *testing.T, n way) {
 	l := n.Listener(t)
 	// This runs inside nettest's subtests, so it must not end t.
 	nettest.TestConn(t, func() (client, server net.Conn, stop func(), err error) {
@@ -111,7 +120,7 @@ func passesNettest(t *testing.T, n testnet.Network) {
 			return nil, nil, nil, errors.Join(err, client.Close())
 		}
 		stop = func() { _, _ = client.Close(), server.Close() }
-		if err := errors.Join(checkTransport(n, client), checkTransport(n, server)); err != nil {
+		if err := n.prepare(client, server); err != nil {
 			stop()
 			return nil, nil, nil, err
 		}

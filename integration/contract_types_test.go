@@ -24,7 +24,7 @@ import (
 // A program that asserts *net.TCPConn can assert rdmanet.Conn instead.
 var _ rdmanet.Conn = (*net.TCPConn)(nil)
 
-func addressesAreTCPAddrs(t *testing.T, n testnet.Network) {
+func addressesAreTCPAddrs(t *testing.T, n way) {
 	l := n.Listener(t)
 	client, server := n.Connect(t, l)
 	for _, address := range []net.Addr{l.Addr(), client.LocalAddr(), client.RemoteAddr(), server.LocalAddr(), server.RemoteAddr()} {
@@ -38,7 +38,7 @@ func addressesAreTCPAddrs(t *testing.T, n testnet.Network) {
 	assert.Equal(t, l.Addr().String(), client.RemoteAddr().String(), "after Close")
 }
 
-func lifelineIsOutOfReach(t *testing.T, n testnet.Network) {
+func lifelineIsOutOfReach(t *testing.T, n way) {
 	client, server := pair(t, n)
 	for _, c := range []net.Conn{client, server} {
 		// Package os would send files to the descriptor that it finds by this method.
@@ -51,7 +51,7 @@ func lifelineIsOutOfReach(t *testing.T, n testnet.Network) {
 	}
 }
 
-func filesAndBuffersReachTheStream(t *testing.T, n testnet.Network) {
+func filesAndBuffersReachTheStream(t *testing.T, n way) {
 	client, server := pair(t, n)
 	payload := testnet.Payload{Seed: 3, Size: mib + 17}
 	data := payload.Bytes()
@@ -82,12 +82,9 @@ func writeFile(t *testing.T, data []byte) string {
 }
 
 // A program that asserts the wrong type must fail before a converted peer has come.
-func plainPeerGivesTheSameType(t *testing.T, n testnet.Network) {
+func plainPeerGivesTheSameType(t *testing.T, n way) {
 	usual, _ := pair(t, n)
-	plainServer, plainClient := n, n
-	plainServer.Listen, plainServer.Transport = net.Listen, rdmanet.TCP
-	plainClient.Dial, plainClient.Transport = testnet.Plain().Dial, rdmanet.TCP
-	for _, mixed := range []testnet.Network{plainServer, plainClient} {
+	for _, mixed := range []way{withPlainServer(n.Network), withPlainClient(n.Network)} {
 		client, server := pair(t, mixed)
 		ours := client
 		if rdmanet.Inspect(client).Code == rdmanet.ReasonUnmanaged {
@@ -98,7 +95,7 @@ func plainPeerGivesTheSameType(t *testing.T, n testnet.Network) {
 	}
 }
 
-func socketOptionsAreAccepted(t *testing.T, n testnet.Network) {
+func socketOptionsAreAccepted(t *testing.T, n way) {
 	client, server := pair(t, n)
 	for _, c := range []rdmanet.Conn{client, server} {
 		require.NoError(t, errors.Join(
@@ -114,7 +111,7 @@ func socketOptionsAreAccepted(t *testing.T, n testnet.Network) {
 	requireHealthy(t, n, client, server)
 }
 
-func isNotMistakenForTLS(t *testing.T, n testnet.Network) {
+func isNotMistakenForTLS(t *testing.T, n way) {
 	client, server := pair(t, n)
 	for _, c := range []net.Conn{client, server} {
 		_, has := reflect.TypeOf(c).MethodByName("ConnectionState")
@@ -122,7 +119,7 @@ func isNotMistakenForTLS(t *testing.T, n testnet.Network) {
 	}
 }
 
-func closeWriteEndsOneDirection(t *testing.T, n testnet.Network) {
+func closeWriteEndsOneDirection(t *testing.T, n way) {
 	client, server := pair(t, n)
 	request, response := testnet.Payload{Seed: 4, Size: 20 * kib}, testnet.Payload{Seed: 5, Size: 2 * mib}
 	require.NoError(t, request.Send(client))
@@ -138,7 +135,7 @@ func closeWriteEndsOneDirection(t *testing.T, n testnet.Network) {
 	assert.Same(t, io.EOF, readByte(client))
 }
 
-func closeReadEndsReading(t *testing.T, n testnet.Network) {
+func closeReadEndsReading(t *testing.T, n way) {
 	client, server := pair(t, n)
 	reading := start(func() error { return readByte(client) })
 	requireBlocked(t, reading)
@@ -151,7 +148,7 @@ func closeReadEndsReading(t *testing.T, n testnet.Network) {
 	require.NoError(t, payload.Verify(server))
 }
 
-func readFromAndWriteToCopyEverything(t *testing.T, n testnet.Network) {
+func readFromAndWriteToCopyEverything(t *testing.T, n way) {
 	client, server := pair(t, n)
 	payload := testnet.Payload{Seed: 7, Size: 2*mib + 5}
 	var got bytes.Buffer
@@ -181,7 +178,7 @@ type deadlineListener interface {
 	SetDeadline(time.Time) error
 }
 
-func listenerHasADeadline(t *testing.T, n testnet.Network) {
+func listenerHasADeadline(t *testing.T, n way) {
 	l, ok := n.Listener(t).(deadlineListener)
 	require.True(t, ok, "the listener has no SetDeadline")
 	for _, deadline := range []func() time.Time{

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -24,16 +25,8 @@ import (
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
-// A copyPath is a network, and whether its connections first move to TCP.
-type copyPath struct {
-	testnet.Network
-	moved bool
-}
-
-type copyRule func(*testing.T, copyPath)
-
-// sharedCopyRules hold for kernel TCP, and so for every path.
-var sharedCopyRules = []copyRule{
+// sharedCopyRules hold for kernel TCP, and so for every way.
+var sharedCopyRules = []rule{
 	copyResumesAfterADeadline,
 	endedCopyLeavesTheFileAtItsCount,
 	limitsAndOffsetsAreExact,
@@ -47,51 +40,32 @@ var sharedCopyRules = []copyRule{
 	destinationsGetEveryByte,
 	failingDestinationsCountExactly,
 	datagramsFitAsOnTCP,
+	writersGetPiecesAsSmallAsOnTCP,
+	stalledSourceHoldsUpNoCall,
+	stalledDestinationHoldsUpNoCall,
+	readBesideACopyLosesNothing,
 }
 
 // stricterCopyRules are those that kernel TCP keeps only by chance, or not at all.
-var stricterCopyRules = []copyRule{
+var stricterCopyRules = []rule{
 	copyThatCannotStartTakesNothing,
 	directFileIsReadAtAnyOffset,
 	directFileIsWrittenToAnyLength,
 	copyGoesOnThroughAMove,
 }
 
-func TestCopies(t *testing.T) {
-	t.Run("net", func(t *testing.T) { runCopyRules(t, copyPath{Network: testnet.Plain()}) })
-	t.Run("shm", func(t *testing.T) { runCopyRules(t, copyPath{Network: testnet.SharedMemory(t)}) })
-	t.Run("sim", func(t *testing.T) { runCopyRules(t, copyPath{Network: testnet.Sim(t, 2)}) })
-	t.Run("moved", func(t *testing.T) { runCopyRules(t, copyPath{Network: testnet.SharedMemory(t), moved: true}) })
-}
+func TestCopies(t *testing.T) { onEveryWay(t, runCopyRules) }
 
-func TestRDMACopies(t *testing.T) { runCopyRules(t, copyPath{Network: testnet.RDMA(t)}) }
+func TestRDMACopies(t *testing.T) { onRDMAWays(t, runCopyRules) }
 
-func runCopyRules(t *testing.T, p copyPath) {
+func runCopyRules(t *testing.T, p way) {
 	rules := sharedCopyRules
-	if p.Transport != rdmanet.TCP {
-		rules = append(rules[:len(rules):len(rules)], stricterCopyRules...)
+	if p.hasHadALink() {
+		rules = slices.Concat(rules, stricterCopyRules)
 	}
 	for _, check := range rules {
 		t.Run(nameOf(check), func(t *testing.T) { check(t, p) })
 	}
-}
-
-func (p copyPath) pair(t *testing.T) (client, server rdmanet.Conn) {
-	t.Helper()
-	client, server = pair(t, p.Network)
-	if p.moved {
-		p.move(t, client, server)
-	}
-	return client, server
-}
-
-func (p copyPath) move(t *testing.T, client, server net.Conn) {
-	t.Helper()
-	rdmanet.Drain(p.Transport)
-	rdmanet.Resume(p.Transport)
-	require.Eventually(t, func() bool {
-		return p.TransportOf(client) == rdmanet.TCP && p.TransportOf(server) == rdmanet.TCP
-	}, testnet.Patience, time.Millisecond)
 }
 
 // receive reads c to its end in the background. The result waits for that.
@@ -158,7 +132,7 @@ func blockedCopy(t *testing.T, client, server net.Conn, r io.Reader) (wait func(
 	return func() (int64, error) { err := await(t, done); return n, err }
 }
 
-func copyResumesAfterADeadline(t *testing.T, p copyPath) {
+func copyResumesAfterADeadline(t *testing.T, p way) {
 	data := floodBytes()
 	path := writeFile(t, data)
 	for name, wrap := range map[string]func(*os.File) io.Reader{
@@ -167,7 +141,7 @@ func copyResumesAfterADeadline(t *testing.T, p copyPath) {
 		"Wrapped": func(f *os.File) io.Reader { return io.LimitReader(wrappedFile{f}, int64(len(data))) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			client, server := p.pair(t)
+			client, server := pair(t, p)
 			file := open(t, path, os.O_RDONLY)
 			source := wrap(file)
 			wait := blockedCopy(t, client, server, source)
@@ -187,7 +161,7 @@ func copyResumesAfterADeadline(t *testing.T, p copyPath) {
 	}
 }
 
-func endedCopyLeavesTheFileAtItsCount(t *testing.T, p copyPath) {
+func endedCopyLeavesTheFileAtItsCount(t *testing.T, p way) {
 	data := floodBytes()
 	path := writeFile(t, data)
 	for name, end := range map[string]func(client, server rdmanet.Conn) error{
@@ -196,7 +170,7 @@ func endedCopyLeavesTheFileAtItsCount(t *testing.T, p copyPath) {
 		"Reset":      func(_, server rdmanet.Conn) error { return errors.Join(server.SetLinger(0), server.Close()) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			client, server := p.pair(t)
+			client, server := pair(t, p)
 			file := open(t, path, os.O_RDONLY)
 			source := &io.LimitedReader{R: file, N: int64(len(data))}
 			wait := blockedCopy(t, client, server, source)
@@ -212,8 +186,8 @@ func endedCopyLeavesTheFileAtItsCount(t *testing.T, p copyPath) {
 	}
 }
 
-func copyThatCannotStartTakesNothing(t *testing.T, p copyPath) {
-	client, _ := p.pair(t)
+func copyThatCannotStartTakesNothing(t *testing.T, p way) {
+	client, _ := pair(t, p)
 	require.NoError(t, client.SetWriteDeadline(longAgo))
 	for _, path := range []string{writeFile(t, floodBytes()[:100*kib]), "/proc/self/cmdline"} {
 		file := open(t, path, os.O_RDONLY)
@@ -224,11 +198,11 @@ func copyThatCannotStartTakesNothing(t *testing.T, p copyPath) {
 	}
 }
 
-func copyGoesOnThroughAMove(t *testing.T, p copyPath) {
+func copyGoesOnThroughAMove(t *testing.T, p way) {
 	data := floodBytes()
-	client, server := p.pair(t)
+	client, server := pair(t, p)
 	wait := blockedCopy(t, client, server, open(t, writeFile(t, data), os.O_RDONLY))
-	p.move(t, client, server)
+	require.NoError(t, p.move(client, server))
 	path := writeFile(t, data[:1])
 	file := open(t, path, os.O_WRONLY|os.O_APPEND)
 	stored := start(func() error { _, err := io.Copy(file, server); return err })
@@ -238,17 +212,17 @@ func copyGoesOnThroughAMove(t *testing.T, p copyPath) {
 	requireSame(t, data, receive(t, open(t, path, os.O_RDONLY))())
 }
 
-func limitsAndOffsetsAreExact(t *testing.T, p copyPath) { copyRanges(t, p, os.O_RDONLY) }
+func limitsAndOffsetsAreExact(t *testing.T, p way) { copyRanges(t, p, os.O_RDONLY) }
 
-func directFileIsReadAtAnyOffset(t *testing.T, p copyPath) {
+func directFileIsReadAtAnyOffset(t *testing.T, p way) {
 	copyRanges(t, p, os.O_RDONLY|unix.O_DIRECT)
 }
 
 // copyRanges sends seeded ranges of a file, some of which pass its end.
-func copyRanges(t *testing.T, p copyPath, flags int) {
+func copyRanges(t *testing.T, p way, flags int) {
 	data := floodBytes()[:200*kib+77]
 	file := open(t, writeFile(t, data), flags)
-	client, server := p.pair(t)
+	client, server := pair(t, p)
 	got := receive(t, server)
 	var want []byte
 	random := rand.New(rand.NewPCG(5, 5))
@@ -271,9 +245,9 @@ func copyRanges(t *testing.T, p copyPath, flags int) {
 	requireSame(t, want, got())
 }
 
-func filesDoNotInterleave(t *testing.T, p copyPath) {
+func filesDoNotInterleave(t *testing.T, p way) {
 	data := floodBytes()
-	client, server := p.pair(t)
+	client, server := pair(t, p)
 	wait := blockedCopy(t, client, server, open(t, writeFile(t, data), os.O_RDONLY))
 	trailer := start(func() error { return write(client, []byte("trailer")) })
 	requireBlocked(t, trailer)
@@ -298,11 +272,11 @@ func (l oneConn) Accept() (net.Conn, error) {
 
 func (oneConn) Close() error { return nil }
 
-func httpServesRanges(t *testing.T, p copyPath) {
+func httpServesRanges(t *testing.T, p way) {
 	data := floodBytes()[:mib+4321]
 	path := writeFile(t, data)
 	direct := open(t, path, os.O_RDONLY|unix.O_DIRECT)
-	client, server := p.pair(t)
+	client, server := pair(t, p)
 	l := oneConn{conns: make(chan net.Conn, 1)}
 	l.conns <- server
 	close(l.conns)
@@ -336,21 +310,21 @@ func httpServesRanges(t *testing.T, p copyPath) {
 	// net/http reads the first 512 bytes itself, which takes a disk with blocks that small.
 	if _, err := direct.ReadAt(make([]byte, 32*kib)[:512], 0); err == nil {
 		get("direct", 8*kib, 40*kib)
-		if p.Transport != rdmanet.TCP { // sendfile refuses a part of a block
+		if p.hasHadALink() { // sendfile refuses a part of a block
 			get("direct", 0, len(data))
 			get("direct", 4*kib, 600*kib+3)
 		}
 	}
 }
 
-func directFileFollowsAHeader(t *testing.T, p copyPath) {
+func directFileFollowsAHeader(t *testing.T, p way) {
 	size := mib + 300*kib + 123
-	if p.Transport == rdmanet.TCP {
+	if !p.hasHadALink() {
 		size = 20*kib + 123 // sendfile cannot go on after the socket has taken a part of a block
 	}
 	data := floodBytes()[:size]
 	file := open(t, writeFile(t, data), os.O_RDONLY|unix.O_DIRECT)
-	client, server := p.pair(t)
+	client, server := pair(t, p)
 	got := receive(t, server)
 	require.NoError(t, write(client, []byte("header\n")))
 	_, err := io.CopyN(client, wrappedFile{file}, 8*kib)
@@ -361,8 +335,8 @@ func directFileFollowsAHeader(t *testing.T, p copyPath) {
 	requireSame(t, append([]byte("header\n"), data...), got())
 }
 
-func specialFilesArriveWhole(t *testing.T, p copyPath) {
-	client, server := p.pair(t)
+func specialFilesArriveWhole(t *testing.T, p way) {
+	client, server := pair(t, p)
 	got := receive(t, server)
 	var want []byte
 	send := func(r io.Reader, content []byte) {
@@ -389,7 +363,7 @@ func specialFilesArriveWhole(t *testing.T, p copyPath) {
 }
 
 // These sources drop or refuse a record that does not fit one read.
-func recordsAreNotCutAtTheEndOfTheRing(t *testing.T, p copyPath) {
+func recordsAreNotCutAtTheEndOfTheRing(t *testing.T, p way) {
 	record := floodBytes()[:3000]
 	feed := func(t *testing.T, r, w *os.File) (io.Reader, []byte) {
 		_, err := w.Write(record)
@@ -416,7 +390,7 @@ func recordsAreNotCutAtTheEndOfTheRing(t *testing.T, p copyPath) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			client, server := p.pair(t)
+			client, server := pair(t, p)
 			header := floodBytes()[:max(rdmanet.Inspect(client).RingSize, kib)-2]
 			got := receive(t, server)
 			require.NoError(t, write(client, header))
@@ -428,8 +402,8 @@ func recordsAreNotCutAtTheEndOfTheRing(t *testing.T, p copyPath) {
 	}
 }
 
-func failingSourcesGiveTheirErrors(t *testing.T, p copyPath) {
-	client, server := p.pair(t)
+func failingSourcesGiveTheirErrors(t *testing.T, p way) {
+	client, server := pair(t, p)
 	path := writeFile(t, []byte("content"))
 	closed := open(t, path, os.O_RDONLY)
 	require.NoError(t, closed.Close())
@@ -449,9 +423,9 @@ func failingSourcesGiveTheirErrors(t *testing.T, p copyPath) {
 }
 
 // A pipe cannot take bytes back.
-func endedCopyDropsAtMostOneBufferOfAPipe(t *testing.T, p copyPath) {
+func endedCopyDropsAtMostOneBufferOfAPipe(t *testing.T, p way) {
 	data := floodBytes()
-	client, server := p.pair(t)
+	client, server := pair(t, p)
 	r, w := newPipe(t, 0)
 	fed := start(func() error { _, err := w.Write(data); return errors.Join(err, w.Close()) })
 	require.NoError(t, client.SetWriteDeadline(stall()))
@@ -465,8 +439,8 @@ func endedCopyDropsAtMostOneBufferOfAPipe(t *testing.T, p copyPath) {
 }
 
 // sending returns a connection on which the payload arrives, in ragged pieces.
-func (p copyPath) sending(t *testing.T, payload testnet.Payload) rdmanet.Conn {
-	client, server := p.pair(t)
+func (p way) sending(t *testing.T, payload testnet.Payload) rdmanet.Conn {
+	client, server := pair(t, p)
 	var sender errgroup.Group
 	sender.Go(func() error { return errors.Join(payload.Send(client), client.CloseWrite()) })
 	t.Cleanup(func() { _, _ = client.Close(), sender.Wait() }) // the receiver finds any fault
@@ -474,7 +448,7 @@ func (p copyPath) sending(t *testing.T, payload testnet.Payload) rdmanet.Conn {
 }
 
 // copyToFile requires that a stream ends up behind the header of a file.
-func copyToFile(t *testing.T, p copyPath, flags int, header []byte) *os.File {
+func copyToFile(t *testing.T, p way, flags int, header []byte) *os.File {
 	payload := testnet.Payload{Seed: 8, Size: mib + 100*kib + 9}
 	path := writeFile(t, header)
 	file := open(t, path, os.O_WRONLY|flags)
@@ -491,7 +465,7 @@ func copyToFile(t *testing.T, p copyPath, flags int, header []byte) *os.File {
 	return file
 }
 
-func destinationsGetEveryByte(t *testing.T, p copyPath) {
+func destinationsGetEveryByte(t *testing.T, p way) {
 	copyToFile(t, p, 0, []byte("header\n"))
 	copyToFile(t, p, os.O_APPEND, []byte("header\n"))
 
@@ -506,7 +480,7 @@ func destinationsGetEveryByte(t *testing.T, p copyPath) {
 	requireSame(t, payload.Bytes(), got())
 }
 
-func directFileIsWrittenToAnyLength(t *testing.T, p copyPath) {
+func directFileIsWrittenToAnyLength(t *testing.T, p way) {
 	copyToFile(t, p, unix.O_DIRECT|os.O_APPEND, []byte("header\n"))
 	file := copyToFile(t, p, unix.O_DIRECT, nil)
 	flags, err := unix.FcntlInt(file.Fd(), unix.F_GETFL, 0)
@@ -514,11 +488,11 @@ func directFileIsWrittenToAnyLength(t *testing.T, p copyPath) {
 	assert.NotZero(t, flags&unix.O_DIRECT, "the file has lost O_DIRECT")
 }
 
-func failingDestinationsCountExactly(t *testing.T, p copyPath) {
+func failingDestinationsCountExactly(t *testing.T, p way) {
 	payload := testnet.Payload{Seed: 10, Size: 600 * kib}
 	// A ring keeps what the destination did not take. TCP drops it.
 	requireRest := func(t *testing.T, source io.Reader, n int64) {
-		if p.Transport != rdmanet.TCP && !p.moved {
+		if p.isOnALink() {
 			requireSame(t, payload.Bytes()[n:], receive(t, source)())
 		}
 	}
@@ -554,16 +528,128 @@ func failingDestinationsCountExactly(t *testing.T, p copyPath) {
 	})
 }
 
-func datagramsFitAsOnTCP(t *testing.T, p copyPath) {
+func datagramsFitAsOnTCP(t *testing.T, p way) {
 	sink, err := net.ListenPacket("udp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer sink.Close()
 	tunnel, err := net.Dial("udp", sink.LocalAddr().String())
 	require.NoError(t, err)
 	defer tunnel.Close()
-	client, server := p.pair(t)
+	client, server := pair(t, p)
 	sent := start(func() error { return errors.Join(write(client, floodBytes()[:256*kib]), client.CloseWrite()) })
 	n, err := io.Copy(tunnel, server)
 	require.NoError(t, errors.Join(err, await(t, sent)))
 	assert.EqualValues(t, 256*kib, n)
+}
+
+// pieceLog is a program's own writer, which notes the largest piece.
+type pieceLog struct {
+	got     []byte
+	largest int
+}
+
+func (l *pieceLog) Write(p []byte) (int, error) {
+	l.got, l.largest = append(l.got, p...), max(l.largest, len(p))
+	return len(p), nil
+}
+
+func writersGetPiecesAsSmallAsOnTCP(t *testing.T, p way) {
+	client, server := pair(t, p)
+	data := floodBytes()[:300*kib]
+	require.NoError(t, errors.Join(write(client, data), client.CloseWrite()))
+	var pieces pieceLog
+	_, err := io.Copy(&pieces, server)
+	require.NoError(t, err)
+	requireSame(t, data, pieces.got)
+	assert.LessOrEqual(t, pieces.largest, 32*kib)
+}
+
+func stalledSourceHoldsUpNoCall(t *testing.T, p way) {
+	for name, source := range map[string]func(*testing.T) (io.Reader, io.WriteCloser){
+		"Reader":     func(*testing.T) (io.Reader, io.WriteCloser) { return io.Pipe() },
+		"Pipe":       func(t *testing.T) (io.Reader, io.WriteCloser) { return newPipe(t, 0) },
+		"Connection": func(t *testing.T) (io.Reader, io.WriteCloser) { return pair(t, p) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, feed := source(t)
+			client, server := pair(t, p)
+			copying := start(func() error { _, err := io.Copy(client, r); return err })
+			require.NoError(t, errors.Join(answer.Send(feed), answer.Verify(server)))
+			requireBlocked(t, copying)
+
+			requireHealthy(t, p, client, server)
+			require.NoError(t, await(t, start(client.Close)))
+			assert.Same(t, io.EOF, readByte(server))
+			require.NoError(t, errors.Join(feed.Close(), await(t, copying)))
+		})
+	}
+}
+
+// stalledCopy has peer send more than a pipe holds, and copies c to that pipe. It returns
+// once the copy has begun, with a reader of all that it writes.
+func stalledCopy(t *testing.T, c, peer net.Conn, sent []byte) (copied io.ReadCloser, done <-chan error) {
+	t.Helper()
+	r, w := newPipe(t, 0)
+	_, err := unix.FcntlInt(controlFD(t, w), unix.F_SETPIPE_SZ, os.Getpagesize())
+	require.NoError(t, err)
+	require.NoError(t, write(peer, sent))
+	done = start(func() error { _, err := io.Copy(w, c); return errors.Join(err, w.Close()) })
+	first := make([]byte, 1)
+	_, err = r.Read(first)
+	require.NoError(t, err)
+	requireBlocked(t, done)
+	return struct {
+		io.Reader
+		io.Closer
+	}{io.MultiReader(bytes.NewReader(first), r), r}, done
+}
+
+// controlFD is f.Fd, which before Go 1.25 would end the file's deadlines.
+func controlFD(t *testing.T, f *os.File) (descriptor uintptr) {
+	t.Helper()
+	raw, err := f.SyscallConn()
+	require.NoError(t, err)
+	require.NoError(t, raw.Control(func(fd uintptr) { descriptor = fd }))
+	return descriptor
+}
+
+func readToError(c net.Conn) error {
+	_, err := io.Copy(io.Discard, struct{ io.Reader }{c})
+	return err
+}
+
+func stalledDestinationHoldsUpNoCall(t *testing.T, p way) {
+	client, server := pair(t, p)
+	copied, copying := stalledCopy(t, client, server, floodBytes()[:200*kib])
+	require.NoError(t, errors.Join(answer.Send(client), answer.Verify(server)))
+
+	require.NoError(t, client.SetReadDeadline(time.Now().Add(20*time.Millisecond)))
+	_ = requireTimeout(t, await(t, start(func() error { return readToError(client) })), "read")
+	require.NoError(t, client.SetReadDeadline(time.Time{}))
+	look(t, client)
+
+	reading := start(func() error { return readToError(client) })
+	requireBlocked(t, reading)
+	require.NoError(t, await(t, start(client.Close)))
+	require.ErrorIs(t, await(t, reading), net.ErrClosed)
+	require.NoError(t, copied.Close())
+	require.Error(t, await(t, copying))
+}
+
+// Which of the two gets a byte is open. Each goes to one.
+func readBesideACopyLosesNothing(t *testing.T, p way) {
+	client, server := pair(t, p)
+	data := floodBytes()[:2*mib]
+	copied, copying := stalledCopy(t, client, server, data[:200*kib])
+	byRead := receive(t, client)
+	sent := start(func() error { return errors.Join(write(server, data[200*kib:]), server.CloseWrite()) })
+	got := slices.Concat(receive(t, copied)(), byRead())
+	require.NoError(t, errors.Join(await(t, sent), await(t, copying)))
+	tally := func(b []byte) (counts [256]int) {
+		for _, value := range b {
+			counts[value]++
+		}
+		return counts
+	}
+	assert.Equal(t, tally(data), tally(got))
 }

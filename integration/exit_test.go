@@ -24,6 +24,7 @@ var exits = []scenario{
 	writeCloseExitReachesASlowReader,
 	fullBufferOutlivesItsWriter,
 	exitWithoutCloseLosesNothing,
+	killLosesNothing,
 	exitWithLingerZeroResets,
 }
 
@@ -31,6 +32,12 @@ func TestExit(t *testing.T) {
 	requireLinux(t)
 	t.Run("net", func(t *testing.T) { loopbackRoute(testnet.Plain()).run(t, exits...) })
 	t.Run("shm", func(t *testing.T) { loopbackRoute(testnet.SharedMemory(t)).run(t, exits...) })
+	t.Run(plainPeer, func(t *testing.T) {
+		n := testnet.Plain()
+		n.Name = plainPeer
+		loopbackRoute(n).run(t, exits...)
+	})
+	t.Run(background, func(t *testing.T) { loopbackRoute(inBackground(testnet.SharedMemory(t)).Network).run(t, exits...) })
 }
 
 func TestRDMAExit(t *testing.T) {
@@ -47,6 +54,7 @@ const (
 	writeThenClose ending = "write-close" // lastWords in one Write, then Close
 	fillThenClose  ending = "fill-close"  // as much of flood as fits, whose size it prints, then Close
 	writeOnly      ending = "write"       // lastWords in one Write, and no Close
+	writeAndWait   ending = "write-wait"  // as writeOnly, then a line, and no exit
 	writeAbort     ending = "write-abort" // as writeOnly, with a linger time of zero
 )
 
@@ -73,6 +81,9 @@ func sendRole(args []string) error {
 		err = errors.Join(err, c.Close())
 	case writeOnly:
 		err = write(c, lastWords.Bytes())
+	case writeAndWait:
+		printOutcome(write(c, lastWords.Bytes()))
+		return readByte(c)
 	case writeAbort:
 		err = errors.Join(c.(rdmanet.Conn).SetLinger(0), write(c, lastWords.Bytes()))
 	}
@@ -161,6 +172,18 @@ func exitWithoutCloseLosesNothing(t *testing.T, r route) {
 	withSender(t, r, writeOnly, func(t *testing.T, sender *lab.Process, c net.Conn) {
 		require.NoError(t, lastWords.VerifyAll(c))
 		require.NoError(t, sender.Wait(t))
+	})
+}
+
+func killLosesNothing(t *testing.T, r route) {
+	withSender(t, r, writeAndWait, func(t *testing.T, sender *lab.Process, c net.Conn) {
+		head := make([]byte, lastWords.Size-32*kib)
+		_, err := io.ReadFull(c, head)
+		require.NoError(t, err)
+		require.Equal(t, "ok", sender.Line(t))
+		sender.Kill()
+		require.Error(t, sender.Wait(t))
+		require.NoError(t, lastWords.VerifyAll(io.MultiReader(bytes.NewReader(head), c)))
 	})
 }
 

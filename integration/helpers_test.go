@@ -52,7 +52,7 @@ func requireLinux(t *testing.T) {
 
 // pair is n.Pair with a watchdog, which closes both ends so that a stuck test
 // fails. A deadline would do the same, but would change how calls wait.
-func pair(t *testing.T, n testnet.Network) (client, server rdmanet.Conn) {
+func pair(t *testing.T, n way) (client, server rdmanet.Conn) {
 	t.Helper()
 	client, server = n.Pair(t)
 	closeIfStuck(t, client, server)
@@ -133,7 +133,7 @@ func exchange(t *testing.T, a, b net.Conn) {
 }
 
 // requireHealthy requires that a and b still work, and still on n's transport.
-func requireHealthy(t *testing.T, n testnet.Network, a, b net.Conn) {
+func requireHealthy(t *testing.T, n way, a, b net.Conn) {
 	t.Helper()
 	exchange(t, a, b)
 	n.RequireTransport(t, a, b)

@@ -49,11 +49,30 @@ func (r route) run(t *testing.T, scenarios ...scenario) {
 	}
 }
 
+const (
+	// plainPeer names a route on which only the other process uses rdmanet.
+	plainPeer = "plain-peer"
+	// hasty before a transport's name gives the other process a stall timeout of hastyStall.
+	hasty      = "hasty-"
+	hastyStall = 2 * time.Second
+)
+
 // networkNamed rebuilds a route's network in another process.
 func networkNamed(name string) testnet.Network {
+	switch shm := testnet.New(netip.Addr{}, testnet.Config(rdmanet.SharedMemory)); name {
+	case plainPeer:
+		shm.Transport = rdmanet.TCP
+		return shm
+	case background:
+		return inBackground(shm).Network
+	}
 	for _, transport := range []rdmanet.Transport{rdmanet.TCP, rdmanet.SharedMemory, rdmanet.RDMA} {
-		if name == transport.String() {
-			return testnet.New(netip.Addr{}, testnet.Config(transport))
+		switch config := testnet.Config(transport); name {
+		case transport.String():
+			return testnet.New(netip.Addr{}, config)
+		case hasty + transport.String():
+			config.StallTimeout = hastyStall
+			return testnet.New(netip.Addr{}, config)
 		}
 	}
 	return testnet.Plain()

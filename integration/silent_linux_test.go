@@ -50,6 +50,27 @@ func closeDoesNotWaitForAFrozenPeer(t *testing.T, r route) {
 	require.NoError(t, await(t, start(c.Close)))
 }
 
+func TestStoppedProcess(t *testing.T) {
+	loopbackRoute(testnet.SharedMemory(t)).run(t, stoppedProcessBlamesNobody)
+}
+
+func TestRDMAStoppedProcess(t *testing.T) { rdmaRoute(t).run(t, stoppedProcessBlamesNobody) }
+
+func stoppedProcessBlamesNobody(t *testing.T, r route) {
+	r.Name = hasty + r.Name
+	server := r.serve(t, serveEcho)
+	c := server.dial(t)
+	head, rest := testnet.Payload{Seed: 50, Size: 100 * kib}, testnet.Payload{Seed: 51, Size: 4 * mib}
+	sent := start(func() error { return errors.Join(head.Send(c), rest.Send(c)) })
+	require.NoError(t, head.Verify(c))
+	server.freeze(t) // in the middle of its writes
+	time.Sleep(hastyStall * 5 / 4)
+	server.Signal(syscall.SIGCONT)
+	require.NoError(t, errors.Join(rest.Verify(c), await(t, sent)))
+	server.requireOneConn(t)
+	assert.Zero(t, rdmanet.Inspect(c).Returns)
+}
+
 // The probe dials without a deadline, as net/http does.
 func setupHasATimeLimitOfItsOwn(t *testing.T, r route) {
 	server := r.serve(t, serveEcho)

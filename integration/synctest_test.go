@@ -14,30 +14,19 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
-func TestSynctest(t *testing.T) {
-	requireLinux(t)
-	t.Run("net", func(t *testing.T) { runInBubbles(t, testnet.Plain()) })
-	t.Run("shm", func(t *testing.T) { runInBubbles(t, testnet.SharedMemory(t)) })
-	t.Run("sim", func(t *testing.T) { runInBubbles(t, testnet.Sim(t, 4)) })
+func TestSynctest(t *testing.T) { onEveryWay(t, runInBubbles) }
+
+func TestRDMASynctest(t *testing.T) { onRDMAWays(t, runInBubbles) }
+
+func runInBubbles(t *testing.T, n way) {
+	runRules(t, n, connCrossesTheEdgeOfBubbles, deadlineInABubbleTakesRealTime, connMadeInABubbleWorks, listenerIsClosedInABubble)
 }
 
-func TestRDMASynctest(t *testing.T) { runInBubbles(t, testnet.RDMA(t)) }
-
-func runInBubbles(t *testing.T, n testnet.Network) {
-	for _, check := range []rule{connCrossesTheEdgeOfBubbles, deadlineInABubbleTakesRealTime, connMadeInABubbleWorks, listenerIsClosedInABubble} {
-		t.Run(nameOf(check), func(t *testing.T) {
-			leak.Check(t)
-			check(t, n)
-		})
-	}
-}
-
-func connCrossesTheEdgeOfBubbles(t *testing.T, n testnet.Network) {
+func connCrossesTheEdgeOfBubbles(t *testing.T, n way) {
 	client, server := pair(t, n)
 	echoed := start(func() error { _, err := io.Copy(server, server); return err })
 	payload := testnet.Payload{Seed: 70, Size: 2 * mib}
@@ -79,7 +68,7 @@ func requireReadTimesOut(t *testing.T, c net.Conn) {
 	require.NoError(t, c.SetReadDeadline(time.Time{}))
 }
 
-func deadlineInABubbleTakesRealTime(t *testing.T, n testnet.Network) {
+func deadlineInABubbleTakesRealTime(t *testing.T, n way) {
 	client, server := pair(t, n)
 	exchange(t, client, server)
 	synctest.Test(t, func(t *testing.T) {
@@ -91,7 +80,7 @@ func deadlineInABubbleTakesRealTime(t *testing.T, n testnet.Network) {
 	exchange(t, client, server)
 }
 
-func connMadeInABubbleWorks(t *testing.T, n testnet.Network) {
+func connMadeInABubbleWorks(t *testing.T, n way) {
 	outer := n.Listener(t)
 	synctest.Test(t, func(t *testing.T) {
 		for _, l := range []net.Listener{outer, n.Listener(t)} {
@@ -107,7 +96,7 @@ func connMadeInABubbleWorks(t *testing.T, n testnet.Network) {
 	n.Connect(t, outer)
 }
 
-func listenerIsClosedInABubble(t *testing.T, n testnet.Network) {
+func listenerIsClosedInABubble(t *testing.T, n way) {
 	l := n.Listener(t)
 	client, server := n.Connect(t, l)
 	synctest.Test(t, func(t *testing.T) {
