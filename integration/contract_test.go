@@ -101,7 +101,7 @@ func runContract(t *testing.T, n way) { runRules(t, n, rulesFor(n)...) }
 
 func runRules(t *testing.T, n way, rules ...rule) {
 	t.Helper()
-	for _, check := range rules {
+	for _, check := range n.share(rules) {
 		t.Run(nameOf(check), func(t *testing.T) {
 			leak.Check(t)
 			check(t, n)

@@ -63,7 +63,7 @@ func runCopyRules(t *testing.T, p way) {
 	if p.hasHadALink() {
 		rules = slices.Concat(rules, stricterCopyRules)
 	}
-	for _, check := range rules {
+	for _, check := range p.share(rules) {
 		t.Run(nameOf(check), func(t *testing.T) { check(t, p) })
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -14,7 +15,7 @@ import (
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
-// soaking adds the ways that are too slow in the guests for every run.
+// soaking runs every rule on every way, which is too slow for each run.
 var soaking = os.Getenv("RDMANET_TEST_SOAK") != ""
 
 // A way is a network, and what its connections have been through when a rule gets them.
@@ -24,6 +25,7 @@ type way struct {
 	link      rdmanet.Transport // the best that the two ends can have
 	stage     stage
 	plainPeer bool
+	half      int // 1 or 2 if the way has only that half of the rules, unless soaking
 }
 
 type stage int
@@ -43,12 +45,12 @@ func onEveryWay(t *testing.T, run func(*testing.T, way)) {
 	on := func(name string, n way) { t.Run(name, func(t *testing.T) { run(t, n) }) }
 	on("net", wayOf(testnet.Plain()))
 	on("tcp", wayOf(testnet.TCP()))
-	on("plain-server", withPlainServer(shm))
-	on("plain-client", withPlainClient(shm))
+	on("plain-server", withPlainServer(shm).withHalf(1))
+	on("plain-client", withPlainClient(shm).withHalf(2))
 	on("shm", wayOf(shm))
 	on("moved", wayOf(shm).at(moved))
-	on(background, inBackground(shm))
-	on("upgraded", inBackground(shm).at(upgraded))
+	on(background, inBackground(shm).withHalf(1))
+	on("upgraded", inBackground(shm).at(upgraded).withHalf(2))
 	t.Run("sim", func(t *testing.T) { run(t, wayOf(testnet.Sim(t, 1))) })
 }
 
@@ -88,6 +90,18 @@ func inBackground(n testnet.Network) way {
 func (n way) at(s stage) way {
 	n.stage = s
 	return n
+}
+
+func (n way) withHalf(half int) way {
+	n.half = half
+	return n
+}
+
+// share returns the rules that the way runs. Two ways that are alike split them by name.
+func (n way) share(rules []rule) []rule {
+	return slices.DeleteFunc(slices.Clone(rules), func(r rule) bool {
+		return !soaking && n.half != 0 && n.half != 1+len(nameOf(r))%2
+	})
 }
 
 func (n way) hasHadALink() bool { return n.link != rdmanet.TCP && n.stage != notYetBusy }
