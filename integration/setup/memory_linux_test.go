@@ -82,12 +82,12 @@ func TestNewDialsLeaveABusyStreamTheMemoryThatWasFreedForIt(t *testing.T) {
 			for ends[0] == nil || rdmanet.Inspect(ends[0]).Transport != rdmanet.TCP {
 				ends = [2]net.Conn{r.dial(r.address()), r.accept()}
 			}
-			full := rings.Left()
+			time.Sleep(s.engine.Timing.Retry / 4) // which makes all of them idle, and not only the first
+			full, began := rings.Left(), time.Now()
 			r.requireCarried(ends[0], ends[1])
 			eventually(t, "two links have gone for the one", func() bool { return rings.Left() > full })
-			freed := time.Now()
 			// On a slow machine the time for which it is kept may be over.
-			if info := rdmanet.Inspect(r.dial(r.address())); time.Since(freed) < s.engine.Timing.Retry/4 {
+			if info := rdmanet.Inspect(r.dial(r.address())); time.Since(began) < s.engine.Timing.Retry {
 				assert.Equal(t, rdmanet.ReasonMemory, info.Code)
 			}
 			r.accept()
