@@ -9,9 +9,10 @@ import (
 
 const (
 	// Polling keeps the rest of a process from the network for about netpollEvery,
-	// and netpollCost longer for each goroutine that has to yield.
-	netpollEvery = time.Millisecond
-	netpollCost  = 50 * time.Microsecond
+	// and netpollCost longer for each goroutine that has to yield. Five times as long gave
+	// 64 echoes no more speed, and a plain socket beside them 3.8 ms for a round trip, not 1.5.
+	netpollEvery = 200 * time.Microsecond
+	netpollCost  = 10 * time.Microsecond
 )
 
 // Go looks at the network only when a processor has nothing to run, or after
