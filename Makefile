@@ -12,7 +12,7 @@ each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
 .PHONY: test test-plain compile-tests test-rdma test-quick test-oldest test-newest pin-newest
 .PHONY: soak soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos
-.PHONY: soak-return soak-crowd soak-setup soak-firewall soak-background
+.PHONY: soak-return soak-crowd soak-setup soak-firewall soak-background soak-suites soak-contract
 .PHONY: check vet lint cross abi light-import
 .NOTPARALLEL:
 
@@ -54,7 +54,7 @@ pin-newest:
 
 # The full-size runs. soak-scale compares times, so it wants a quiet machine.
 soak: soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos \
-	soak-return soak-crowd soak-setup soak-firewall soak-background
+	soak-return soak-crowd soak-setup soak-firewall soak-background soak-suites soak-contract
 
 soak-schedules:
 	go test -C integration -count 1 -v ./schedule -schedules 10000
@@ -70,8 +70,16 @@ soak-path:
 	go test -count 1 ./ringbuf -schedules 5000
 
 soak-differential:
-	go test -C integration -count 1 -v -timeout 0 -run 'Reference|SharedMemory|Simulator|Background|PlainPeer' ./differential -programs 5000
+	go test -C integration -count 1 -v -timeout 0 -run 'Reference|PlainPeer' ./differential -programs 5000
+	scripts/soak-differential.sh 1000000
 	RDMANET_TEST_PROGRAMS=2000 go run ./internal/testkit/lab/rxe -v -timeout 12h ./integration/differential
+
+soak-suites:
+	go test -C integration -count 1 -v -timeout 0 ./suites -full
+
+soak-contract:
+	RDMANET_TEST_SOAK=1 go test -C integration -count 1 -run '^Test(Contract|Copies|Synctest)$$' .
+	RDMANET_TEST_SOAK=1 go run ./internal/testkit/lab/rxe -v -run '^TestRDMA(Contract|Copies|Synctest)$$' ./integration
 
 soak-takeback:
 	go test -count 1 -v -timeout 0 -run TestTakingBack ./rdmanet/rma -takebacks 1000

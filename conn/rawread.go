@@ -117,7 +117,7 @@ func (s *stream) readAhead(wait bool) (sock.Ending, error) {
 		switch a.data = a.data[:len(a.data)+n]; {
 		case err == io.EOF:
 			return sock.Ended, nil
-		case errors.Is(err, os.ErrDeadlineExceeded), errors.Is(err, net.ErrClosed):
+		case isInterruption(err):
 			return sock.Open, err
 		case err != nil:
 			a.err = err
@@ -134,6 +134,10 @@ func (s *stream) readAhead(wait bool) (sock.Ending, error) {
 		return sock.Aborted, nil
 	}
 	return sock.Open, nil
+}
+
+func isInterruption(err error) bool {
+	return errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, net.ErrClosed)
 }
 
 // askForNews finds what only a waiting reader would be told, and reports whether the lifeline

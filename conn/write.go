@@ -129,7 +129,9 @@ func (s *stream) fill(p []byte) (n int, err error) {
 	if err != nil && len(p) <= w.grace && !w.has(shut) && (errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)) {
 		n, err = len(p), nil
 	}
-	w.grace = max(0, w.grace-n)
+	if w.grace = max(0, w.grace-n); err != nil && !isInterruption(err) {
+		w.grace = 0
+	}
 	return n, err
 }
 

@@ -17,6 +17,7 @@ package iocopy
 import (
 	"io"
 	"net"
+	"os"
 	"reflect"
 	"sync"
 	"syscall"
@@ -85,6 +86,18 @@ func isStandard(v any) bool {
 		t = t.Elem()
 	}
 	return t.PkgPath() == "os" || t.PkgPath() == "net"
+}
+
+// unhide returns the *os.File behind such a type. Go 1.24's sendfile takes no other.
+func unhide(r io.Reader) io.Reader {
+	if v := reflect.ValueOf(r); v.Kind() == reflect.Struct && isStandard(r) {
+		if field := v.FieldByName("File"); field.IsValid() && field.CanInterface() {
+			if file, ok := field.Interface().(*os.File); ok {
+				return file
+			}
+		}
+	}
+	return r
 }
 
 func ignoreEOF(err error) error {

@@ -55,7 +55,7 @@ func ReadFrom(dst Sender, r io.Reader, ours Source) (int64, error) {
 				if limited.N <= 0 {
 					return 0, true, io.EOF
 				}
-				n, done, err := dst.SendFile(limit.R, limited.N)
+				n, done, err := dst.SendFile(unhide(limit.R), limited.N)
 				limited.N -= int64(n)
 				return n, done, err
 			}
