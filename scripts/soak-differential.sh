@@ -17,7 +17,7 @@ go test -C integration -c -o "$logs/tester" ./differential
 status=0
 for ((i = 0; i * block < programs; i++)); do
 	echo "${tests[i % ${#tests[@]}]} $((first + i * block))"
-done | GOGC=400 xargs -L 1 -P "$((6 * $(nproc)))" unshare --map-root-user --net sh -c '
+done | GOGC=400 xargs -L 1 -P "$((8 * $(nproc)))" unshare --map-root-user --net sh -c '
 	ip link set lo up
 	"$0/tester" -test.v -test.timeout 0 -test.run "^$2\$" -programs "$1" -seed "$3" -failures 3 -shrink 10s >"$0/$3.log" 2>&1 ||
 		{ echo "$2 fails: see $0/$3.log"; exit 1; }' "$logs" "$block" || status=$?
