@@ -161,6 +161,9 @@ func (c *Conn) SetWriteBuffer(bytes int) error { return c.option(c.s.lifeline.Se
 
 // SetLinger with zero makes Close, or an exit, reset the connection.
 func (c *Conn) SetLinger(seconds int) error {
+	if c.s.rd.has(closed) { // the lifeline may outlast Close, and must not be reset then
+		return c.wrap("set", net.ErrClosed)
+	}
 	c.s.linger.Store(int64(seconds))
 	err := c.s.lifeline.SetLinger(seconds)
 	c.s.wr.notify() // the writer may have its own use for the option

@@ -61,6 +61,7 @@ func TestRarePrograms(t *testing.T) {
 			"ring=64 B.Close() A.Write(253)",
 			"ring=4096 A.Write(159141) A.Close() B.Write(4617)",
 			"ring=65536 A.Write(1) B.Write(131071) B.Write(65537) B.Read(1) B.Close() A.WriteUntilError()",
+			"ring=4096 dialer=B A.Write(1) B.Read(1) B.Write(926828) B.Close() B.SetLinger() A.CloseWrite() A.Sleep(100) A.ReadFull(999999)",
 			"B.Write(1200000) B.Close() A.Write(815525) A.Write(77)",
 			"B.ReadFull(76134) B.RawWrite(397695) A.Write(105974) A.SetLinger() A.Close() B.RawWrite(26) B.Write()",
 		} {

@@ -7,6 +7,8 @@ import (
 	"iter"
 	"net/netip"
 	"os"
+	"slices"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -31,6 +33,8 @@ func ask(protocol int, kind, flags uint16, body []byte, room int) (*syscall.Netl
 	return &answers[0], nil
 }
 
+var answerBuffers = sync.Pool{New: func() any { return new([longAnswer]byte) }}
+
 // askAll returns the answers that fit the room, of which there is at least one. The kernel
 // answers within the send, so nothing here blocks.
 func askAll(protocol int, kind, flags uint16, body []byte, room int) ([]syscall.NetlinkMessage, error) {
@@ -40,7 +44,9 @@ func askAll(protocol int, kind, flags uint16, body []byte, room int) ([]syscall.
 	}
 	defer func() { _ = unix.Close(fd) }()
 
-	buf := make([]byte, unix.SizeofNlMsghdr, room)
+	buffer, _ := answerBuffers.Get().(*[longAnswer]byte)
+	defer answerBuffers.Put(buffer)
+	buf := append(buffer[:0:room], make([]byte, unix.SizeofNlMsghdr)...)
 	native.PutUint32(buf, uint32(unix.SizeofNlMsghdr+len(body)))
 	native.PutUint16(buf[4:], kind)
 	native.PutUint16(buf[6:], unix.NLM_F_REQUEST|flags)
@@ -51,7 +57,7 @@ func askAll(protocol int, kind, flags uint16, body []byte, room int) ([]syscall.
 	if err != nil {
 		return nil, os.NewSyscallError("netlink receive", err)
 	}
-	answers, err := syscall.ParseNetlinkMessage(buf[:n])
+	answers, err := syscall.ParseNetlinkMessage(slices.Clone(buf[:n]))
 	switch {
 	case err != nil || len(answers) == 0 || len(answers[0].Data) < 4:
 		return nil, errors.New("netlink: the answer is cut short")
