@@ -230,6 +230,7 @@ func (s *stream) publish() {
 	raceRelease()
 	confirmed := w.lease.Publish(written) // first, since the peer may be polling
 	w.counts[w.lease.Transport].Add(uint64(written - w.published))
+	w.spinner.Worked(int(written - w.published))
 	if w.published = written; confirmed {
 		w.confirmed = written
 		if w.needsTrim(0) {

@@ -32,7 +32,8 @@ const (
 	tightPolls = 1500
 	// maxTightPause is the most waits that go without tight polling once it has failed.
 	maxTightPause = 256
-	// maxTightRun is the most waits in a row that end without a yield.
+	// maxTightRun is the most waits in a row that end without a turn for other goroutines.
+	// That wakes a thread, which takes as long as ten round trips.
 	maxTightRun = 1024
 	// auditEvery is how seldom a wait that yields is timed as a whole.
 	auditEvery = 4
@@ -72,6 +73,7 @@ type Waiter struct {
 
 	tightRun, tightPause, tightSkip int
 	waits                           uint
+	work                            int // since the last sleep or courtesy
 }
 
 // NewWaiter returns a waiter that polls for limit at most. Under a CPU quota,
@@ -96,6 +98,7 @@ func now() time.Duration { return time.Since(epoch) }
 // Wait returns when p is ready, or when its Park does.
 func (w *Waiter) Wait(p Poller) {
 	if w.limit == 0 {
+		w.work = 0
 		p.Park()
 		return
 	}
@@ -120,7 +123,7 @@ func (w *Waiter) spend(wasted, at time.Duration) {
 
 // sleep parks, and takes up polling again once waits are short.
 func (w *Waiter) sleep(p Poller) {
-	if w.credit > 0 {
+	if w.work = 0; w.credit > 0 {
 		p.Park()
 		return
 	}
@@ -171,6 +174,7 @@ func (w *Waiter) keepPolling(p Poller) bool {
 }
 
 func (w *Waiter) pollYielding(p Poller) bool {
+	w.work = 0
 	crowd := yielding.Add(1)
 	defer yielding.Add(-1)
 	if crowd > maxYielding {
