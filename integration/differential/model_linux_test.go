@@ -267,7 +267,7 @@ func (m *model) mustReturn(c *call) bool {
 		asked += peer.reading.wants()
 	}
 	// A socket that is shut for reading leaves a closed window closed, and so may draw no reset.
-	if peer.closed && peer.readShut && own.sent > 64*kiB {
+	if peer.closed && peer.readShut && own.offered() > 64*kiB {
 		return own.writeShut
 	}
 	return own.writeShut || peer.closed || c.Arg == 0 || c.backlog <= m.room() || asked >= own.offered()
