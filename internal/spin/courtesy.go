@@ -12,6 +12,8 @@ import (
 const (
 	// courtesyAfter bytes take about 50 µs to copy, and each call counts as callCost of them.
 	courtesyAfter, callCost = 1 << 20, 4 << 10
+	// An offer of the core takes about 1 µs, so a process makes one in corePause at most.
+	corePause = 100 * time.Microsecond
 	// A core that is not given back within peersWork has gone to a stranger for a time slice.
 	// The next offer then waits for rudePause, lest the stranger get all of it.
 	rudePause = 20 * time.Millisecond
@@ -28,15 +30,12 @@ func (w *Waiter) Worked(bytes int) {
 }
 
 func courtesy() {
-	if bubble.Inside() {
-		return
-	}
-	if runtime.GOMAXPROCS(0) == 1 {
+	switch at := now(); {
+	case bubble.Inside():
+	case runtime.GOMAXPROCS(0) == 1:
 		runtime.Gosched()
 		yieldToNetpoll(1)
-		return
-	}
-	if at := now(); courtesies.pass(at, 0) {
+	case courtesies.pass(at, corePause):
 		if yieldThread(); now()-at > peersWork {
 			courtesies.shutUntil(at + rudePause)
 		}
