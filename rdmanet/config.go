@@ -19,7 +19,7 @@ import (
 // at each Dial and Listen, and a value that makes no sense fails the call.
 //
 // Three variables hold for the whole process, and have no field. RDMANET_MEMORY is the
-// budget for all rings, by default 1/32 of the control group's memory and 1/8 of the host's.
+// budget for all rings, by default 1/64 of the control group's memory and 1/8 of the host's.
 // RDMANET_PINNED_MEMORY is that for what RDMA pins, by default what RLIMIT_MEMLOCK allows.
 // RDMANET_LOG (warn, info or debug) sends events to the default [log/slog] handler.
 type Config struct {
