@@ -96,8 +96,8 @@ func (a *attempt) route(raw syscall.RawConn) (sock.Target, error) {
 	if sock.Unsupported != nil {
 		return sock.Target{}, sock.Unsupported
 	}
-	source := sock.AddrPort(a.base.LocalAddr)
-	if a.base.Control != nil || a.base.ControlContext != nil {
+	source := a.base.Local
+	if a.base.Prepared {
 		if err := sock.CheckDevice(raw); err != nil {
 			return sock.Target{}, err
 		}

@@ -9,6 +9,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/netip"
 	"sync"
 	"syscall"
 	"time"
@@ -43,7 +44,7 @@ const (
 // hint is given there. The socket is only looked at.
 type dial struct {
 	*Dialer
-	base     *net.Dialer
+	base     Base
 	settings *settings.Settings
 	network  string
 
@@ -52,28 +53,72 @@ type dial struct {
 	over     bool // a hook that comes now has lost the race
 }
 
+// Base makes the TCP connections of a dial.
+type Base struct {
+	Local    netip.AddrPort
+	Prepared bool      // by a Control function of the program's
+	Deadline time.Time // besides the context's
+	// Connect calls hook, if there is one, after that function.
+	Connect func(ctx context.Context, address string, hook Hook) (*net.TCPConn, error)
+}
+
+// Hook is a net.Dialer's ControlContext.
+type Hook = func(ctx context.Context, network, address string, raw syscall.RawConn) error
+
 // Dial connects on "tcp", "tcp4" or "tcp6".
-func (d *Dialer) Dial(ctx context.Context, base *net.Dialer, s *settings.Settings, network, address string) (net.Conn, error) {
-	if why := peer.WhyBare(s); why != nil {
-		c, err := base.DialContext(ctx, network, address)
-		if tcp, ok := c.(*net.TCPConn); ok {
-			d.Engine.Ledger.Bare(tcp, why)
+func (d *Dialer) Dial(ctx context.Context, dialer *net.Dialer, s *settings.Settings, network, address string) (net.Conn, error) {
+	base := Base{Local: sock.AddrPort(dialer.LocalAddr), Prepared: dialer.Control != nil || dialer.ControlContext != nil, Deadline: dialer.Deadline}
+	if t := time.Now().Add(dialer.Timeout); dialer.Timeout != 0 && (base.Deadline.IsZero() || t.Before(base.Deadline)) {
+		base.Deadline = t
+	}
+	base.Connect = func(ctx context.Context, address string, hook Hook) (*net.TCPConn, error) {
+		hooked := *dialer
+		if hook != nil {
+			hooked.ControlContext = after(dialer, hook)
 		}
-		return c, err
+		c, err := hooked.DialContext(ctx, network, address)
+		tcp, _ := c.(*net.TCPConn)
+		return tcp, err
+	}
+	return d.DialWith(ctx, base, s, network, address)
+}
+
+// after returns a hook that calls the program's first.
+func after(dialer *net.Dialer, hook Hook) Hook {
+	return func(ctx context.Context, network, address string, raw syscall.RawConn) (err error) {
+		switch {
+		case dialer.ControlContext != nil:
+			err = dialer.ControlContext(ctx, network, address, raw)
+		case dialer.Control != nil:
+			err = dialer.Control(network, address, raw)
+		}
+		if err != nil {
+			return err
+		}
+		return hook(ctx, network, address, raw)
+	}
+}
+
+// DialWith is Dial for a caller that has no net.Dialer.
+func (d *Dialer) DialWith(ctx context.Context, base Base, s *settings.Settings, network, address string) (net.Conn, error) {
+	if why := peer.WhyBare(s); why != nil {
+		tcp, err := base.Connect(ctx, address, nil)
+		if err != nil {
+			return nil, err
+		}
+		d.Engine.Ledger.Bare(tcp, why)
+		return tcp, nil
 	}
 	call := &dial{Dialer: d, base: base, settings: s, network: network}
 	if s.Upgrade == settings.InBackground && call.mayFallBack() {
 		return call.plainly(ctx, address, cmp.Or(sock.Unsupported, peer.NotBusy))
 	}
-	if deadline := call.deadline(); !deadline.IsZero() {
+	if !base.Deadline.IsZero() {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline)
+		ctx, cancel = context.WithDeadline(ctx, base.Deadline)
 		defer cancel()
 	}
-	hooked := *base
-	hooked.ControlContext = call.control
-	c, err := hooked.DialContext(ctx, network, address)
-	tcp, _ := c.(*net.TCPConn)
+	tcp, err := base.Connect(ctx, address, call.control)
 	a := call.settle(tcp)
 	if err != nil {
 		return nil, err
@@ -82,16 +127,6 @@ func (d *Dialer) Dial(ctx context.Context, base *net.Dialer, s *settings.Setting
 }
 
 func (d *dial) mayFallBack() bool { return d.settings.Transports.Has(transport.TCP) }
-
-func (d *dial) deadline() time.Time {
-	deadline := d.base.Deadline
-	if d.base.Timeout != 0 {
-		if t := time.Now().Add(d.base.Timeout); deadline.IsZero() || t.Before(deadline) {
-			return t
-		}
-	}
-	return deadline
-}
 
 // patience returns how long the dial may wait for a link in all.
 func (d *dial) patience(ctx context.Context) time.Duration {
@@ -110,17 +145,8 @@ func (d *dial) share(ctx context.Context, wait time.Duration) time.Duration {
 }
 
 // control is the hook.
-func (d *dial) control(ctx context.Context, network, address string, raw syscall.RawConn) (err error) {
-	switch {
-	case d.base.ControlContext != nil:
-		err = d.base.ControlContext(ctx, network, address, raw)
-	case d.base.Control != nil:
-		err = d.base.Control(network, address, raw)
-	}
-	if err != nil {
-		return err
-	}
-	a := &attempt{dial: d, target: targetOf(network, address, sock.AddrPort(d.base.LocalAddr).Addr()), wait: d.patience(ctx)}
+func (d *dial) control(ctx context.Context, network, address string, raw syscall.RawConn) error {
+	a := &attempt{dial: d, target: targetOf(network, address, d.base.Local.Addr()), wait: d.patience(ctx)}
 	a.start(ctx, raw)
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -184,9 +210,8 @@ func (d *dial) dialAgain(ctx context.Context, old *conn.Conn, why *reason.Error)
 
 // plainly connects without a call.
 func (d *dial) plainly(ctx context.Context, address string, why *reason.Error) (net.Conn, error) {
-	plain, err := d.base.DialContext(ctx, d.network, address)
-	tcp, ok := plain.(*net.TCPConn)
-	if !ok {
+	tcp, err := d.base.Connect(ctx, address, nil)
+	if err != nil {
 		return nil, err
 	}
 	c, m := d.adopt(tcp, nil)
@@ -211,7 +236,7 @@ func (d *dial) accept(c *conn.Conn, m *peer.Member) (net.Conn, error) {
 	if why := m.Status().Why; why != nil {
 		_ = c.Close()
 		return nil, &net.OpError{
-			Op: "dial", Net: d.network, Source: d.base.LocalAddr, Addr: c.RemoteAddr(),
+			Op: "dial", Net: d.network, Addr: c.RemoteAddr(),
 			Err: fmt.Errorf("tcp is not among the allowed transports: %w", why),
 		}
 	}

@@ -6,7 +6,11 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/internal/process"
+	"github.com/go-rdma/rdma/internal/shell"
 )
+
+// In a program that `rdmanet go` has built, this copy of the library serves package net too.
+func init() { shell.TakeOver() } //nolint:gochecknoinits // package net cannot import it
 
 // Dialer holds options for dialing. The zero value is ready to use.
 type Dialer struct {
@@ -46,7 +50,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
-	return process.Dialer.Dial(ctx, &d.Net, s, network, address)
+	return process.Dialer.Dial(shell.Bare(ctx), &d.Net, s, network, address)
 }
 
 func accelerated(network string) bool {

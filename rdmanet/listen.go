@@ -5,6 +5,7 @@ import (
 	"net"
 
 	"github.com/go-rdma/rdma/internal/process"
+	"github.com/go-rdma/rdma/internal/shell"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/listener"
@@ -33,7 +34,8 @@ func Listen(network, address string) (net.Listener, error) {
 // unused *net.TCPConn is accelerated. Others, such as those of TLS or a limit, stay on TCP
 // with [ReasonWrapped], so wrap first and add those afterwards.
 //
-// If a setting is wrong, Accept returns the error.
+// If a setting is wrong, Accept returns the error. In a program that `rdmanet go` has built, every
+// listener is served already, and is returned as it is.
 func Wrap(l net.Listener) net.Listener { return new(ListenConfig).Wrap(l) }
 
 // Listen is [Listen] with the given options.
@@ -45,12 +47,12 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
-	return listener.Listen(ctx, &lc.Net, network, address, process.Engine, s)
+	return listener.Listen(shell.Bare(ctx), &lc.Net, network, address, process.Engine, s)
 }
 
 // Wrap is [Wrap] with the given options. It has no use for lc.Net.
 func (lc *ListenConfig) Wrap(l net.Listener) net.Listener {
-	if _, ok := l.Addr().(*net.TCPAddr); !ok || listener.IsServed(l) {
+	if _, ok := l.Addr().(*net.TCPAddr); !ok || listener.IsServed(l) || shell.Converted() {
 		return l
 	}
 	s, err := lc.Config.resolve()

@@ -80,6 +80,10 @@ const (
 	ReasonDrained = ReasonCode(reason.Drained)
 	// The connection was not made by this package.
 	ReasonUnmanaged = ReasonCode(reason.Unmanaged)
+	// In a program that `rdmanet go` has built, the connection's descriptor has been handed on.
+	ReasonHandedOn = ReasonCode(reason.HandedOn)
+	// In such a program, an RDMANET_* variable has a value that cannot be used.
+	ReasonSetting = ReasonCode(reason.Setting)
 )
 
 // CodeOf returns the code of the reason in err's chain, or "" if there is none.

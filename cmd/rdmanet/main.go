@@ -1,6 +1,6 @@
-// Command rdmanet checks a host's readiness for package rdmanet, tells which
-// transport reaches a server, and forwards connections for programs that cannot
-// be rebuilt. See docs/tool.md.
+// Command rdmanet builds unmodified programs with the library, checks a host's
+// readiness, tells which transport reaches a server, and forwards connections for
+// programs that cannot be rebuilt. See docs/tool.md.
 package main
 
 import (
@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -30,7 +31,13 @@ const (
 // failure is the error of a command that was understood. Any other is bad input.
 type failure struct{ error }
 
-func main() { os.Exit(int(run(os.Args[1:], os.Stdout, os.Stderr))) }
+func main() {
+	args := os.Args[1:]
+	if strings.TrimSuffix(filepath.Base(os.Args[0]), ".exe") == "go" { // by a link, as `rdmanet with` makes
+		args = append([]string{"go"}, args...)
+	}
+	os.Exit(int(run(args, os.Stdout, os.Stderr)))
+}
 
 func run(args []string, stdout, stderr io.Writer) exitCode {
 	root := newRoot(stdout, stderr)
@@ -69,7 +76,7 @@ The exit status is 0 for success, 1 for failure and 2 for bad input.`,
 	root.SetGlobalNormalizationFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(strings.ToLower(name), "_", "-"))
 	})
-	root.AddCommand(newDoctor(), newProbe(), newForward())
+	root.AddCommand(newGo(), newWith(), newIdentify(), newDoctor(), newProbe(), newForward())
 	root.InitDefaultCompletionCmd()
 	// Left alone, cobra answers a mistyped shell with help and success.
 	for _, cmd := range append([]*cobra.Command{root}, root.Commands()...) {

@@ -417,7 +417,7 @@ func (p *Peer) answer(m *Member, call wire.Message) {
 	defer e.unlock()
 	defer p.release()
 	defer p.doors.forgetCall(call)
-	switch why = cmp.Or(why, p.err, e.Ledger.Drained(p.transport.Kind())); {
+	switch why = cmp.Or(why, m.pinned, p.err, e.Ledger.Drained(p.transport.Kind())); {
 	case m.closed:
 		p.send(wire.Message{Kind: wire.Decline, Call: call.Call})
 		return

@@ -61,7 +61,7 @@ var NotBusy = reason.New(reason.NotBusy, "the connection has not been busy yet")
 
 // seeks reports whether the stream needs a call, and may have more.
 func (m *Member) seeks() bool {
-	return sock.Unsupported == nil && !m.closed && !m.verified && (!m.bound || !m.answered) &&
+	return sock.Unsupported == nil && !m.closed && m.pinned == nil && !m.verified && (!m.bound || !m.answered) &&
 		m.refused < maxTries && m.answers < maxAnswers && m.proposals.badProofs < maxBadProofs && !m.proposals.over
 }
 

@@ -345,7 +345,7 @@ func (m *Member) callPeer(p *Peer, call wire.CallID, flags wire.Flags, refusal e
 	if message.Ring = ring; exact {
 		message.Flags |= wire.ExactRing
 	}
-	why := cmp.Or(p.err, m.engine.Ledger.Drained(p.transport.Kind()), p.yieldToBusy(flags&wire.Busy != 0))
+	why := cmp.Or(m.pinned, p.err, m.engine.Ledger.Drained(p.transport.Kind()), p.yieldToBusy(flags&wire.Busy != 0))
 	if refusal != nil {
 		why = reason.Of(refusal)
 	}

@@ -73,6 +73,7 @@ func (e *Engine) Listen(socket syscall.RawConn, l Listener, s *settings.Settings
 			d.barred = reason.Of(err)
 		}
 	}
+	d.barred = cmp.Or(s.Unusable, d.barred)
 	for _, t := range e.Transports {
 		if !s.Transports.Has(t.Kind()) || bubble.Inside() {
 			continue

@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"cmp"
 	"net"
 	"net/netip"
 	"slices"
@@ -72,6 +73,7 @@ type Member struct {
 	dialed    bool
 	needs     atomic.Uint32
 	closed    bool
+	pinned    *reason.Error // keeps it bare for good
 
 	presentCall
 	trust
@@ -158,7 +160,7 @@ type serverSide struct {
 }
 
 func (e *Engine) newMember(s Stream, tcp *net.TCPConn, settings *settings.Settings) *Member {
-	m := &Member{engine: e, stream: s, tcp: tcp, ends: sock.Ends(tcp), settings: settings}
+	m := &Member{engine: e, stream: s, tcp: tcp, ends: sock.Ends(tcp), settings: settings, pinned: settings.Unusable}
 	m.entry, m.remote = e.Ledger.Open(m, tcp), m.ends.Remote
 	return m
 }
@@ -194,7 +196,7 @@ func (m *Member) changed() {
 		n |= Link
 	}
 	if !m.dialed {
-		if !m.closed && !m.verified && m.refused < maxTries && (isLocal(m.ends) || m.settings.DoorDir != "") {
+		if !m.closed && m.pinned == nil && !m.verified && m.refused < maxTries && (isLocal(m.ends) || m.settings.DoorDir != "") {
 			n |= Caller
 		}
 		if m.bound && !m.decided {
@@ -209,6 +211,22 @@ func (m *Member) changed() {
 	}
 	m.needs.Store(uint32(n))
 	m.engine.later(m.stream.Changed)
+}
+
+// Pin ends any call and refuses later ones, unless a marker may be on its way or has gone.
+func (m *Member) Pin(why *reason.Error) (pinned bool) {
+	m.engine.do(func() {
+		if m.withdraw(); m.verified || m.lone || !m.isBare() {
+			return
+		}
+		m.pinned, pinned = cmp.Or(m.pinned, why), true
+		if m.endSeeking(); m.bound {
+			m.refuse(m.pinned)
+		} else {
+			m.lose(m.pinned, 0, true)
+		}
+	})
+	return pinned
 }
 
 // Traffic implements [ledger.Stream].
@@ -328,6 +346,7 @@ func (m *Member) report(s ledger.Status) {
 		return
 	}
 	m.endDoubt()
+	s.Why = cmp.Or(m.pinned, s.Why)
 	m.entry.Report(s)
 	m.on = s.Transport
 	m.engine.later(m.entry.Announce)

@@ -49,6 +49,8 @@ const (
 	PathFailed   Code = "path-failed"
 	Drained      Code = "drained"
 	Unmanaged    Code = "unmanaged"
+	HandedOn     Code = "handed-on"
+	Setting      Code = "setting"
 )
 
 var remedies = map[Code]string{
@@ -85,6 +87,8 @@ var remedies = map[Code]string{
 	PathFailed:   "check the fabric; connections return to it once it works",
 	Drained:      "call rdmanet.Resume",
 	Unmanaged:    "make the connection with rdmanet.Dial or rdmanet.Listen",
+	HandedOn:     "nothing is needed; for a faster transport the program must use the connection, and not its descriptor",
+	Setting:      "correct the variable, which `rdmanet doctor` checks, and start the program again",
 }
 
 // Remedy says what an operator can do about reasons with this code.

@@ -52,8 +52,10 @@ func Variables() []string {
 
 // FromEnv returns the defaults as changed by the variables that getenv reports.
 // An empty variable counts as unset.
-func FromEnv(getenv func(string) string) (*Settings, error) {
-	s := Default()
+func FromEnv(getenv func(string) string) (*Settings, error) { return Default().WithEnv(getenv) }
+
+// WithEnv is FromEnv for other defaults.
+func (s Settings) WithEnv(getenv func(string) string) (*Settings, error) {
 	for _, v := range variables {
 		raw := getenv(v.name)
 		if raw == "" {

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/transport"
 )
 
@@ -29,6 +30,9 @@ type Settings struct {
 	Memory        Size                        // zero derives it from the control group or the host
 	PinnedMemory  Size                        // zero derives it from RLIMIT_MEMLOCK
 	Log           slog.Level
+	// Unusable keeps every connection on TCP. It says what is wrong with the variables of a
+	// program that must run all the same.
+	Unusable *reason.Error
 }
 
 // Upgrade says when a connection first tries for a link.

@@ -30,6 +30,9 @@ type Watcher struct {
 	Ready  func()
 }
 
+// IsWatchers reports false.
+func IsWatchers(int) bool { return false }
+
 // Arm does nothing.
 func (*Watcher) Arm() {}
 

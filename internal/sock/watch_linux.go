@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,7 +28,7 @@ type Watcher struct {
 var watchers struct {
 	sync.Mutex
 	file *os.File
-	fd   int
+	fd   atomic.Int64 // of the file, plus one
 	all  map[int32]*Watcher
 	last int32
 	rest *time.Timer
@@ -62,14 +63,18 @@ func (w *Watcher) add() (err error) {
 		}
 		watchers.all[w.id] = w
 	}
+	epoll := int(watchers.fd.Load() - 1)
 	event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLRDHUP | unix.EPOLLONESHOT, Fd: w.id}
 	_ = control(w.Socket, func(fd int) {
-		if err = unix.EpollCtl(watchers.fd, op, fd, &event); errors.Is(err, unix.ENOENT) {
-			err = unix.EpollCtl(watchers.fd, unix.EPOLL_CTL_ADD, fd, &event)
+		if err = unix.EpollCtl(epoll, op, fd, &event); errors.Is(err, unix.ENOENT) {
+			err = unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, fd, &event)
 		}
 	})
 	return err
 }
+
+// IsWatchers reports whether an epoll instance is the watchers'. It takes no lock.
+func IsWatchers(epoll int) bool { return epoll >= 0 && watchers.fd.Load() == int64(epoll)+1 }
 
 func openWatchers() error {
 	if watchers.file != nil {
@@ -80,7 +85,8 @@ func openWatchers() error {
 		return err
 	}
 	_ = unix.SetNonblock(fd, true)
-	watchers.file, watchers.fd, watchers.all = os.NewFile(uintptr(fd), "watchers"), fd, map[int32]*Watcher{}
+	watchers.file, watchers.all = os.NewFile(uintptr(fd), "watchers"), map[int32]*Watcher{}
+	watchers.fd.Store(int64(fd) + 1)
 	go serveWatchers(watchers.file)
 	return nil
 }
@@ -140,6 +146,7 @@ func closeWatchers() {
 		return
 	}
 	watchers.file = nil
+	watchers.fd.Store(0)
 	watchers.Unlock()
 	_ = file.Close()
 }

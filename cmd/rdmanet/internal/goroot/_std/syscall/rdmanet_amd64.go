@@ -1,0 +1,3 @@
+package syscall
+
+const rdmanetDup2, rdmanetPoll = SYS_DUP2, SYS_POLL
