@@ -38,6 +38,7 @@ func Converted() bool {
 // stays unused, so that all connections share one ledger, one budget and one set of peers.
 func TakeOver() {
 	if l, ok := net.Listener((*net.TCPListener)(nil)).(converted); ok {
+		firstSentinel = api.FirstProgramSentinel
 		l.UseRdmanet(Engine{})
 	}
 }

@@ -62,11 +62,14 @@ type rawRead struct {
 	input *conn.Input
 }
 
-var lastSentinel atomic.Uint32
+var (
+	firstSentinel = api.FirstSentinel // until TakeOver
+	lastSentinel  atomic.Uint32
+)
 
 func (s *stream) offer(in *conn.Input, f func(fd uintptr) bool) bool {
 	for s.raw.sentinel == 0 {
-		if sentinel := api.FirstSentinel + int(lastSentinel.Add(1)%api.FirstSentinel); registerForLife(sentinel, s) {
+		if sentinel := firstSentinel + int(lastSentinel.Add(1)%api.SentinelsOfAnEngine); registerForLife(sentinel, s) {
 			s.raw.sentinel = sentinel
 		}
 	}
@@ -109,7 +112,7 @@ func (Engine) Receive(sentinel int, p []byte, peek bool) (int, syscall.Errno) {
 func (Engine) StandIn(sentinel int) (fd int, done func(), err syscall.Errno) {
 	r := lockInput(sentinel)
 	if r == nil {
-		return 0, nil, syscall.EBADF
+		return keptSentinel(sentinel)
 	}
 	next, stop := iter.Pull(func(yield func(uintptr) bool) {
 		err = r.input.Show(func(fd uintptr) { yield(fd) })
@@ -123,6 +126,15 @@ func (Engine) StandIn(sentinel int) (fd int, done func(), err syscall.Errno) {
 		stop()
 		r.mu.Unlock()
 	}, 0
+}
+
+// keptSentinel is for a program that has kept the number past its raw read, as an event loop
+// may. That hands the descriptor on.
+func keptSentinel(sentinel int) (fd int, done func(), err syscall.Errno) {
+	if fd = (Engine{}).Socket(sentinel); fd < 0 {
+		return 0, nil, syscall.EBADF
+	}
+	return fd, func() {}, Engine{}.Share(fd, -1)
 }
 
 // Socket implements [api.Descriptors].

@@ -81,13 +81,19 @@ type KeepAliveConfig = struct {
 
 // FirstSentinel is above any descriptor that Linux gives out. A raw read's function gets a
 // number from here on, which package syscall routes to the stream.
-const FirstSentinel = 1 << 30
+// The upper half of them belongs to the program's own engine.
+const (
+	FirstSentinel        = 1 << 30
+	SentinelsOfAnEngine  = 1 << 29
+	FirstProgramSentinel = FirstSentinel + SentinelsOfAnEngine
+)
 
 // Descriptors is what package syscall asks. Errors are zero for success.
 type Descriptors = interface {
-	// Receive is recv(2) on a sentinel.
+	// Receive is recv(2) on a sentinel. Outside its raw read that gives EBADF.
 	Receive(sentinel int, p []byte, peek bool) (int, syscall.Errno)
 	// StandIn returns a socket that is in the stream's state until done is called.
+	// Outside the raw read it is the lifeline, if the stream can stay on that.
 	StandIn(sentinel int) (fd int, done func(), err syscall.Errno)
 	// Socket returns a sentinel's lifeline, or -1.
 	Socket(sentinel int) int

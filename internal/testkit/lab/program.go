@@ -22,7 +22,18 @@ var envSetting = regexp.MustCompile(`^[A-Z][A-Z0-9_]*=`)
 // flags. For a test in a guest, the runner does the building outside.
 func Program(t testing.TB, dir string, buildEnvAndFlags ...string) string {
 	t.Helper()
-	p := agent.Program{Dir: filepath.Join(repositoryRoot(t), dir)}
+	return build(t, agent.Program{Dir: filepath.Join(repositoryRoot(t), dir)}, buildEnvAndFlags)
+}
+
+// Converted is [Program] with `rdmanet go build`.
+func Converted(t testing.TB, dir string, buildEnvAndFlags ...string) string {
+	t.Helper()
+	root := repositoryRoot(t)
+	return build(t, agent.Program{Dir: filepath.Join(root, dir), Tool: filepath.Join(root, "cmd", "rdmanet")}, buildEnvAndFlags)
+}
+
+func build(t testing.TB, p agent.Program, buildEnvAndFlags []string) string {
+	t.Helper()
 	for _, arg := range buildEnvAndFlags {
 		if envSetting.MatchString(arg) {
 			p.Env = append(p.Env, arg)

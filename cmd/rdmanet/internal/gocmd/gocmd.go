@@ -90,7 +90,9 @@ func FindGo() (string, error) {
 			continue
 		}
 		target, _ := filepath.EvalSymlinks(path)
-		if info, _ := os.Stat(path); !os.SameFile(info, own) && filepath.Base(target) != filepath.Base(self) {
+		// A link may lead to another copy of the tool.
+		isCopy := filepath.Base(target) == filepath.Base(self) && filepath.Base(target) != filepath.Base(path)
+		if info, _ := os.Stat(path); !os.SameFile(info, own) && !isCopy {
 			return path, nil
 		}
 	}
@@ -121,10 +123,18 @@ func (c Command) environment(line commandLine) (env environment, err error) {
 		// That depends on the named module, and not on the current one. go chooses it before
 		// it finds fault with a flag.
 		_, said, _ := c.output(line.verb, "-toolchain=?", line.versioned)
-		if c = c.with("GO111MODULE=off"); switching.Match(said) {
-			c = c.with("GOTOOLCHAIN="+string(switching.FindSubmatch(said)[1]), "GO111MODULE=on")
-			line.chdir = []string{"-C", os.TempDir()}
+		if found := switching.FindSubmatch(said); found != nil {
+			c = c.with("GOTOOLCHAIN=" + string(found[1]))
 		}
+		empty, err := os.MkdirTemp("", "rdmanet-")
+		if err != nil {
+			return env, err
+		}
+		defer os.RemoveAll(empty)
+		if err := os.WriteFile(filepath.Join(empty, "go.mod"), []byte("module empty\n"), 0o666); err != nil {
+			return env, err
+		}
+		c, line.chdir = c.with("GOWORK=off"), []string{"-C", empty}
 	}
 	text, said, err := c.output(slices.Concat(line.chdir, strings.Fields("env -json GOROOT GOVERSION GOOS GOARCH GOFLAGS GOCACHE CGO_ENABLED"))...)
 	if err != nil {

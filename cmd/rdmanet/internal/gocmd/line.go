@@ -1,6 +1,7 @@
 package gocmd
 
 import (
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -18,8 +19,11 @@ var withValue = strings.Fields("C o p asmflags buildmode compiler covermode cove
 	"installsuffix ldflags mod modfile overlay pgo pkgdir tags toolexec")
 
 func parse(args []string) (line commandLine) {
-	for i := 0; i < len(args) && args[i] != "--" && args[i] != "-args"; i++ {
+	for i := 0; i < len(args); i++ {
 		arg := args[i]
+		if line.verb == "test" && slices.Contains([]string{"--", "-args", "--args"}, arg) {
+			break
+		}
 		name, value, joined := strings.Cut(strings.TrimLeft(arg, "-"), "=")
 		if !strings.HasPrefix(arg, "-") {
 			switch {
@@ -47,11 +51,18 @@ func parse(args []string) (line commandLine) {
 	return line
 }
 
+// goflag is a word of GOFLAGS, which may be in quotes.
+var goflag = regexp.MustCompile(`'[^']*'|"[^"]*"|\S+`)
+
 // tagsWith returns the build tags. Those of the command line replace those of GOFLAGS.
 func (line commandLine) tagsWith(goflags string) []string {
 	tags := line.tags
 	if tags == nil {
-		tags = parse(strings.Fields(goflags)).tags
+		flags := goflag.FindAllString(goflags, -1)
+		for i, flag := range flags {
+			flags[i] = strings.Trim(flag, `'"`)
+		}
+		tags = parse(flags).tags
 	}
 	if tags == nil {
 		return nil

@@ -44,6 +44,26 @@ var relocate = strings.NewReplacer(
 // puregoSymbols have no package's prefix, so they would clash with a program's own purego.
 var puregoSymbols = regexp.MustCompile(`\b(syscall15X?|callbackasm1?)\b`)
 
+// Without cgo, purego's package fakecgo defines the runtime's hooks, which a program can have
+// only once. The tag ownPurego leaves ours out. Only the linker finds the clash, and it names
+// the two packages, so the name of ours is the remedy.
+const (
+	ownPurego = "rdmanet_ownpurego"
+	fakecgo   = "internal/fakecgo"
+	ourFake   = fakecgo + "/a-program-that-has-purego-needs-the-tag-" + ownPurego
+)
+
+func relocatePurego(name, text string) (string, string) {
+	switch name {
+	case "nocgo.go":
+		text = strings.NewReplacer("//go:build ", "//go:build !"+ownPurego+" && ", fakecgo+`"`, ourFake+`"`).Replace(text)
+	case "dlfcn_stubs.s": // it defines dlopen, and would clash too
+		name = path.Join(fakecgo, name)
+	}
+	text = puregoSymbols.ReplaceAllString(relocate.Replace(text), "rdmanet_$1")
+	return path.Join(home, "purego", strings.Replace(name, fakecgo, ourFake, 1)), text
+}
+
 // addLibrary adds what the tool carries.
 func (t tree) addLibrary() error {
 	archive, err := zip.NewReader(bytes.NewReader(puregoZip), int64(len(puregoZip)))
@@ -56,7 +76,8 @@ func (t tree) addLibrary() error {
 	if err := eachSource(archive, func(name, text string) {
 		_, versioned, _ := strings.Cut(name, "@")
 		if _, name, _ = strings.Cut(versioned, "/"); !strings.HasPrefix(name, "examples/") && !strings.HasPrefix(name, "objc/") {
-			t[path.Join(home, "purego", name)] = puregoSymbols.ReplaceAllString(relocate.Replace(text), "rdmanet_$1")
+			name, text = relocatePurego(name, text)
+			t[name] = text
 		}
 	}); err != nil {
 		return err

@@ -15,11 +15,21 @@ type Program struct {
 	Dir   string // the package's directory
 	Env   []string
 	Flags []string
+	// Tool is the directory of the rdmanet command, if `rdmanet go` is to build the program.
+	Tool string
 }
 
 // Build compiles the program on this machine, into the file out.
 func (p Program) Build(ctx context.Context, out string) error {
-	cmd := exec.CommandContext(ctx, "go", slices.Concat([]string{"build", "-o", out}, p.Flags, []string{"."})...)
+	argv := slices.Concat([]string{"go", "build", "-o", out}, p.Flags, []string{"."})
+	if p.Tool != "" {
+		tool := out + "-tool"
+		if err := (Program{Dir: p.Tool}).Build(ctx, tool); err != nil {
+			return err
+		}
+		argv = slices.Insert(argv, 0, tool)
+	}
+	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	cmd.Dir = p.Dir
 	cmd.Env = append(cmd.Environ(), p.Env...)
 	if _, err := os.Stat(p.Dir); err != nil {

@@ -7,6 +7,7 @@ import (
 	"internal/rdmanet/shell/api"
 	"net/netip"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -45,10 +46,59 @@ func engineFor(ctx context.Context) *engine {
 		return nil
 	}
 	if !e.routed.Load() {
-		syscall.RouteToRdmanet(e.Engine)
-		e.routed.Store(true)
+		route(e)
 	}
 	return e
+}
+
+var routing sync.Mutex
+
+// route tells package syscall of an engine that is about to have its first socket.
+func route(e *engine) {
+	routing.Lock()
+	defer routing.Unlock()
+	own := programEngine.Load()
+	if !e.builtIn && builtInEngine.routed.Load() || e.builtIn && own != nil && own.routed.Load() {
+		syscall.RouteToRdmanet(bothEngines{builtInEngine.Engine, own.Engine})
+	} else {
+		syscall.RouteToRdmanet(e.Engine)
+	}
+	e.routed.Store(true)
+}
+
+// bothEngines is for a program that has made a socket before its own rdmanet was initialized.
+// That socket stays with the built-in engine.
+type bothEngines struct{ early, late api.Descriptors }
+
+func (b bothEngines) of(sentinel int) api.Descriptors {
+	if sentinel < api.FirstProgramSentinel {
+		return b.early
+	}
+	return b.late
+}
+
+func (b bothEngines) Receive(sentinel int, p []byte, peek bool) (int, syscall.Errno) {
+	return b.of(sentinel).Receive(sentinel, p, peek)
+}
+
+func (b bothEngines) StandIn(sentinel int) (int, func(), syscall.Errno) {
+	return b.of(sentinel).StandIn(sentinel)
+}
+
+func (b bothEngines) Socket(sentinel int) int { return b.of(sentinel).Socket(sentinel) }
+
+func (b bothEngines) Duplicate(fd int) (int, syscall.Errno) {
+	if other, err := b.early.Duplicate(fd); other != fd || err != 0 {
+		return other, err
+	}
+	return b.late.Duplicate(fd)
+}
+
+func (b bothEngines) Share(fd, epoll int) syscall.Errno {
+	if err := b.early.Share(fd, epoll); err != 0 {
+		return err
+	}
+	return b.late.Share(fd, epoll)
 }
 
 func shared(fd *netFD, owner syscall.Conn) inner.Shared {

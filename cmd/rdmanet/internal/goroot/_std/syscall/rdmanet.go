@@ -62,7 +62,8 @@ func divertsRaw(trap, a1 uintptr) bool {
 //go:nosplit
 //go:norace
 func diverts(trap, a1, a2 uintptr) bool {
-	return isDup(trap, a2) || trap == SYS_SENDMSG || trap == SYS_PPOLL || trap == rdmanetPoll || divertsRaw(trap, a1)
+	return isDup(trap, a2) || trap == SYS_SENDMSG || trap == SYS_PPOLL || trap == rdmanetPoll ||
+		trap == SYS_SENDFILE && isSentinel(a2) || divertsRaw(trap, a1)
 }
 
 //go:nosplit
@@ -138,19 +139,18 @@ func (c *diverted) run() (r uintptr, err Errno) {
 		}
 	case SYS_SENDMSG:
 		err = c.shareRights(e)
+	case SYS_READ, SYS_RECVFROM:
+		if r, err := c.receive(e); err != EBADF {
+			return r, err
+		}
+	case SYS_SENDFILE:
+		err = EINVAL // as from any socket, upon which package net reads instead
 	}
 	switch {
 	case err != 0:
 	case isDup(c.trap, c.args[1]):
 		fd, err = RdmanetDuplicate(fd)
 	case !isSentinel(c.args[0]):
-	case c.trap == SYS_READ:
-		return c.receive(e, 0)
-	case c.trap == SYS_RECVFROM && c.args[3]&^(MSG_PEEK|MSG_DONTWAIT) == 0:
-		if length := (*_Socklen)(c.pointer(5)); length != nil {
-			*length = 0
-		}
-		return c.receive(e, c.args[3])
 	case c.trap == SYS_GETSOCKOPT, c.trap == SYS_SETSOCKOPT, c.trap == SYS_GETSOCKNAME, c.trap == SYS_GETPEERNAME,
 		c.trap == SYS_FSTAT, c.trap == SYS_FCNTL:
 		fd = e.Socket(fd)
@@ -169,13 +169,25 @@ func (c *diverted) run() (r uintptr, err Errno) {
 
 var receiveBuffers = sync.Pool{New: func() any { return new([128 << 10]byte) }}
 
+// receive gives EBADF for a call that needs a stand-in.
+//
 //go:nocheckptr
-func (c *diverted) receive(e rdmanetEngine, flags uintptr) (uintptr, Errno) {
+func (c *diverted) receive(e rdmanetEngine) (uintptr, Errno) {
+	var flags uintptr
+	if c.trap == SYS_RECVFROM {
+		flags = c.args[3]
+	}
+	if flags&^(MSG_PEEK|MSG_DONTWAIT) != 0 {
+		return 0, EBADF
+	}
 	buffer := receiveBuffers.Get().(*[128 << 10]byte)
 	defer receiveBuffers.Put(buffer)
 	n, err := e.Receive(int(c.args[0]), buffer[:min(c.args[2], uintptr(len(buffer)))], flags&MSG_PEEK != 0)
 	if n > 0 {
 		copy(unsafe.Slice((*byte)(c.pointer(1)), n), buffer[:n])
+	}
+	if c.trap == SYS_RECVFROM && err == 0 && c.pointer(5) != nil {
+		*(*_Socklen)(c.pointer(5)) = 0 // of the sender's address
 	}
 	return uintptr(n), err
 }

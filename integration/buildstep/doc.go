@@ -1,0 +1,2 @@
+// Package buildstep tests `rdmanet go`, and the programs that it builds.
+package buildstep

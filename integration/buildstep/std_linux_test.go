@@ -1,0 +1,78 @@
+//go:build amd64 || arm64
+
+package buildstep
+
+import (
+	"encoding/json"
+	"path"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+var stdPackages = []string{"net", "net/http", "net/http/httputil", "net/rpc", "crypto/tls"}
+
+// inspecting are the tests that look at the kernel's socket themselves, and may fail.
+var inspecting = map[string]string{}
+
+// outcome is how a test has ended.
+type outcome struct{ action, output string }
+
+// runStd runs a package's tests in a network that has only loopback, and returns its bytes too.
+func runStd(t *testing.T, programs, pkg string, env ...string) (outcomes map[string]outcome, byLoopback int) {
+	t.Helper()
+	const script = `ip link set lo up && go tool test2json "$0" -test.short -test.v=test2json -test.timeout=10m; grep lo: /proc/net/dev >&2`
+	dir := filepath.Join(strings.TrimSpace(run(t, ".", "go", "env", "GOROOT").stdout), "src", pkg)
+	r := run(t, dir, append(env, "unshare", "--net", "--map-root-user", "sh", "-c", script, filepath.Join(programs, path.Base(pkg)+".test"))...)
+	outcomes = map[string]outcome{}
+	for line := range strings.Lines(r.stdout) {
+		var event struct{ Test, Action, Output string }
+		require.NoError(t, json.Unmarshal([]byte(line), &event))
+		o := outcomes[event.Test]
+		if o.output += event.Output; event.Action != "output" {
+			o.action = event.Action
+		}
+		outcomes[event.Test] = o
+	}
+	_, counters, _ := strings.Cut(r.stderr, "lo:")
+	byLoopback, err := strconv.Atoi(strings.Fields(counters)[0])
+	require.NoError(t, err)
+	return outcomes, byLoopback
+}
+
+func TestTheStandardLibrarysTests(t *testing.T) {
+	needFull(t)
+	plain, converted := t.TempDir(), t.TempDir()
+	run(t, ".", append([]string{"go", "test", "-vet=off", "-c", "-o", plain}, stdPackages...)...)
+	run(t, ".", append([]string{tool(t), "go", "test", "-vet=off", "-c", "-o", converted}, stdPackages...)...)
+	for _, pkg := range stdPackages {
+		t.Run(strings.ReplaceAll(pkg, "/", "-"), func(t *testing.T) {
+			reference, all := runStd(t, plain, pkg)
+			for _, mode := range []string{"background", "dial"} {
+				got, byLoopback := runStd(t, converted, pkg, "RDMANET_UPGRADE="+mode)
+				passed, wanted := 0, 0
+				for test, want := range reference {
+					top, _, _ := strings.Cut(test, "/")
+					switch {
+					case want.action != "pass", test == "":
+						continue
+					case got[test].action == "pass":
+						passed++
+					case inspecting[top] != "":
+						t.Logf("%s: %s %s", mode, test, inspecting[top])
+					default:
+						t.Errorf("%s: %s ends in %q:\n%s", mode, test, got[test].action, got[test].output)
+					}
+					wanted++
+				}
+				t.Logf("%s: %d of %d tests and subtests pass; loopback carried %d bytes, and %d for plain Go", mode, passed, wanted, byLoopback, all)
+				assert.Positive(t, passed)
+				assert.NotContains(t, got[""].output, "goroutine ", "%s: the package's own check for leaks", mode)
+			}
+		})
+	}
+}
