@@ -76,20 +76,20 @@ linters:
         process:
           files:
             - "!$test"
-            - "!${config-path}/{bench,integration,internal/testkit,cmd,examples,rdmanet}/**"
+            - "!${config-path}/{bench,integration,internal/testkit,cmd,examples,rdmanet,internal/shell}/**"
           deny:
             - { pkg: github.com/go-rdma/rdma/internal/process, desc: imports point down }
         dial-and-accept:
           files:
             - "!$test"
-            - "!${config-path}/{bench,integration,internal/testkit,cmd,examples,rdmanet,internal/process}/**"
+            - "!${config-path}/{bench,integration,internal/testkit,cmd,examples,rdmanet,internal/shell,internal/process}/**"
           deny:
             - { pkg: github.com/go-rdma/rdma/fallback, desc: imports point down }
             - { pkg: github.com/go-rdma/rdma/listener, desc: imports point down }
         conn:
           files:
             - "!$test"
-            - "!${config-path}/{bench,integration,internal/testkit,cmd,examples,rdmanet,internal/process,fallback,listener,conn}/**"
+            - "!${config-path}/{bench,integration,internal/testkit,cmd,examples,rdmanet,internal/shell,internal/process,fallback,listener,conn}/**"
           deny:
             - { pkg: github.com/go-rdma/rdma/conn, desc: imports point down }
         peer:

@@ -17,7 +17,19 @@ import (
 var stdPackages = []string{"net", "net/http", "net/http/httputil", "net/rpc", "crypto/tls"}
 
 // inspecting are the tests that look at the kernel's socket themselves, and may fail.
-var inspecting = map[string]string{}
+var inspecting = map[string]string{
+	"TestSendfile":                        oneSendfile,
+	"TestSendfileWithExactLimit":          oneSendfile,
+	"TestSendfileWithLimitLargerThanFile": oneSendfile,
+	"TestSendfileParts":                   oneSendfile,
+	"TestSendfileSeeked":                  oneSendfile,
+	"TestSplice":                          "wants package net's own call of splice",
+	"TestBuffers_WriteTo":                 "counts the calls of writev",
+	"TestDialerDualStackFDLeak":           "counts sockets straight after Close, which a lifeline may outlast",
+	"TestLinuxSendfile":                   "looks for sendfile with strace",
+}
+
+const oneSendfile = "wants a single call of sendfile for the whole copy"
 
 // outcome is how a test has ended.
 type outcome struct{ action, output string }
@@ -71,6 +83,10 @@ func TestTheStandardLibrarysTests(t *testing.T) {
 				}
 				t.Logf("%s: %d of %d tests and subtests pass; loopback carried %d bytes, and %d for plain Go", mode, passed, wanted, byLoopback, all)
 				assert.Positive(t, passed)
+				// Most bytes of package net's tests belong to helpers that are given a descriptor.
+				if mode == "dial" && pkg != "net" {
+					assert.Less(t, byLoopback, all*3/4, "bytes go by shared memory")
+				}
 				assert.NotContains(t, got[""].output, "goroutine ", "%s: the package's own check for leaks", mode)
 			}
 		})

@@ -21,7 +21,7 @@ var (
 	dialing   = strings.Fields("Dial DialTCP writev sendfile File.WriteTo File.ReadFrom splice splice-bare splice-unix " +
 		"splice-wrapped read unix.Read readv recvmsg peek poll")
 	// These pin a stream to TCP, or get a relay after its upgrade.
-	duplicating = strings.Fields("File File-shared FileConn child dup")
+	duplicating = strings.Fields("File File-shared File-closed FileConn child dup")
 	// These pin it too, or are refused.
 	sharing  = strings.Fields("epoll epoll-kept SCM_RIGHTS")
 	everyWay = slices.Concat(accepting, dialing, duplicating, sharing)
@@ -95,7 +95,7 @@ func checkEveryWay(t *testing.T, here, there lab.Host, program string, env ...st
 		p := start(t, here, there, program, env...)
 		p.checkUpgraded(t, "busy", everyWay...)
 		p.checkOnTCP(t, slices.Concat(duplicating, sharing)...)
-		for _, way := range slices.Concat(accepting, dialing) { // the upgrade comes in the middle
+		for _, way := range slices.Concat(accepting, dialing, slices.Repeat([]string{"File-midway"}, 33)) { // the upgrade comes in the middle
 			outcome, _ := p.try(t, way, "fresh")
 			assert.Equal(t, "intact", outcome, way)
 		}
@@ -128,6 +128,10 @@ func TestAProgramThatImportsTheLibraryHasOneEngine(t *testing.T) {
 
 func TestAConnectionFromBeforeTheLibrarysInitKeepsWorking(t *testing.T) {
 	assert.Equal(t, "true true true true\nfalse true true true\n", run(t, ".", libraryWays(t), "early").stdout)
+}
+
+func TestAListenerThatWasHandedOnLeavesItsOwnDialsToTheSuccessor(t *testing.T) {
+	assert.Equal(t, "the successor has accepted\n", run(t, ".", "RDMANET_UPGRADE=dial", convertedWays(t), "handover").stdout)
 }
 
 func TestRDMAEveryWay(t *testing.T) {

@@ -131,16 +131,19 @@ func (e *Engine) keepEarly(c *earlyCall, flags wire.Flags, process wire.ProcessI
 	}
 	e.early.put(c.place, append(e.early[c.place], c))
 	e.waiting++
-	c.urgent = flags&wire.Busy == 0 && (flags&wire.Urgent != 0 || process == thisProcess)
+	addr, _ := d.listener.Addr().(*net.TCPAddr)
+	_, handedOn := e.HandedOn.Load(addr)
+	c.urgent = flags&wire.Busy == 0 && (flags&wire.Urgent != 0 || process == thisProcess && !handedOn)
+	shared := d.binding.Shared || handedOn
 	wait := patience * d.settings.SetupTimeout
 	if flags&wire.Busy != 0 {
 		wait = briefEarly
-	} else if d.binding.Shared && flags&wire.Urgent == 0 {
+	} else if shared && flags&wire.Urgent == 0 {
 		wait = 2 * briefEarly
 	}
 	c.timer = e.in(wait, func() {
 		e.dropEarlyAt(c.place, func(other *earlyCall) bool {
-			if other == c && d.binding.Shared {
+			if other == c && shared {
 				d.siblingSeen = time.Now()
 			}
 			return other == c

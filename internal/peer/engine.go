@@ -60,6 +60,9 @@ type Engine struct {
 	Transports []link.Transport // the best first
 	Ledger     *ledger.Ledger
 	Timing     Timing
+	// HandedOn has the Addr of each listener whose descriptor the program has given away. Even
+	// this process's own dials there may be for another to accept.
+	HandedOn sync.Map
 
 	opening sync.Mutex // held while a lasting door is opened
 

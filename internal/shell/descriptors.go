@@ -2,12 +2,14 @@ package shell
 
 import (
 	"errors"
+	"net"
 	"runtime"
 	"sync"
 	"syscall"
 	"weak"
 
 	"github.com/go-rdma/rdma/conn"
+	"github.com/go-rdma/rdma/internal/process"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
 )
@@ -50,6 +52,17 @@ func holderOf(fd int) *stream {
 	return nil
 }
 
+// listeners has the socket of each open listener, by its descriptor.
+var listeners sync.Map
+
+// handOnListener tells the engine, if the descriptor is a listener's, that others may accept there.
+func handOnListener(fd int) {
+	value, _ := listeners.Load(fd)
+	if l, ok := value.(*net.TCPListener); ok {
+		process.Engine.HandedOn.Store(l.Addr(), true)
+	}
+}
+
 var errHandedOn = reason.New(reason.HandedOn, "the program has duplicated the connection's descriptor, or given it to epoll or to another process")
 
 // pin keeps a stream on bare TCP for good, unless it has left that. The caller holds mu.
@@ -64,6 +77,7 @@ func (s *stream) pin() bool {
 func (Engine) Duplicate(fd int) (int, syscall.Errno) {
 	s := holderOf(fd)
 	if s == nil {
+		handOnListener(fd)
 		return fd, 0
 	}
 	s.mu.Lock()
@@ -90,6 +104,7 @@ func (Engine) Share(fd, epoll int) syscall.Errno {
 	}
 	s := holderOf(fd)
 	if s == nil {
+		handOnListener(fd)
 		return 0
 	}
 	s.mu.Lock()

@@ -102,11 +102,22 @@ func parts(c net.Conn, err error) (api.Socket, api.Stream, error) {
 // Listen implements [api.Engine].
 func (Engine) Listen(socket api.Socket) api.Listener {
 	tcp, _ := socket.(*net.TCPListener)
-	return shellListener{listener.New(tcp, process.Engine, current())}
+	s := shellListener{l: listener.New(tcp, process.Engine, current()), socket: tcp, fd: descriptorOf(tcp)}
+	listeners.Store(s.fd, tcp)
+	return s
 }
 
-type shellListener struct{ l *listener.Listener }
+type shellListener struct {
+	l      *listener.Listener
+	socket *net.TCPListener
+	fd     int
+}
 
 func (s shellListener) Accept() (api.Socket, api.Stream, error) { return parts(s.l.Accept()) }
 func (s shellListener) SetDeadline(t time.Time) error           { return s.l.SetDeadline(t) }
-func (s shellListener) Close() error                            { return s.l.Close() }
+
+func (s shellListener) Close() error {
+	listeners.CompareAndDelete(s.fd, s.socket)
+	defer process.Engine.HandedOn.Delete(s.socket.Addr())
+	return s.l.Close()
+}

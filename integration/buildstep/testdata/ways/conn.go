@@ -83,6 +83,8 @@ var ways = map[string]way{
 
 	"File":        byFile,
 	"File-shared": byFileAndConn,
+	"File-midway": byFileMidway,
+	"File-closed": byFileAfterClose,
 	"FileConn":    byFileConn,
 	"child":       byChild,
 	"dup":         byDup,

@@ -7,7 +7,10 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"runtime"
+	"slices"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -32,6 +35,47 @@ func byFileAndConn(c *net.TCPConn, data []byte) ([]byte, error) {
 	return inPieces(data, alternate(c.Read, f.Read), alternate(f.Write, c.Write))
 }
 
+var midways int
+
+// byFileMidway takes the descriptor later each time, with bytes on their way and a Read in
+// progress. So it meets each stage of an upgrade.
+func byFileMidway(c *net.TCPConn, data []byte) ([]byte, error) {
+	midways++
+	at := midways * 7919 % (len(data) / 2)
+	return whileSending(c, len(data), func() {
+		for p := range slices.Chunk(data[:at], 4000) {
+			must(c.Write(p))
+		}
+		f := must(c.File())
+		defer f.Close()
+		must(f.Write(data[at:]))
+	})
+}
+
+// byFileAfterClose requires that deadlines and Close end the connection's calls, and leave its
+// duplicate alone.
+func byFileAfterClose(c *net.TCPConn, data []byte) ([]byte, error) {
+	ended := make(chan error)
+	read := func() {
+		_, err := c.Read(make([]byte, 1))
+		ended <- err
+	}
+	go read()
+	runtime.Gosched()
+	f := must(c.File())
+	defer f.Close()
+	check(c.SetReadDeadline(time.Now()))
+	timeout := <-ended
+	check(c.SetReadDeadline(time.Time{}))
+	go read()
+	runtime.Gosched()
+	check(c.Close())
+	if closed := <-ended; !errors.Is(timeout, os.ErrDeadlineExceeded) || !errors.Is(closed, net.ErrClosed) || c.Close() == nil {
+		panic(errors.Join(timeout, closed))
+	}
+	return inPieces(data, f.Read, f.Write)
+}
+
 func byFileConn(c *net.TCPConn, data []byte) ([]byte, error) {
 	f := must(c.File())
 	other := must(net.FileConn(f)).(*net.TCPConn)
@@ -47,6 +91,25 @@ func init() {
 	commands["child"] = func([]string) {
 		f := os.NewFile(3, "")
 		must(os.Stdout.Write(must(inPieces(must(io.ReadAll(os.Stdin)), f.Read, f.Write))))
+	}
+}
+
+func init() {
+	// successor accepts once on the listener that it has inherited.
+	commands["successor"] = func([]string) {
+		c := must(must(net.FileListener(os.NewFile(3, ""))).Accept())
+		must(c.Write([]byte("the successor has accepted\n")))
+	}
+	// handover keeps its listener open, accepts nothing, and dials there.
+	commands["handover"] = func([]string) {
+		l := must(net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)}))
+		defer l.Close()
+		successor := exec.Command(must(os.Executable()), "successor")
+		successor.Stderr, successor.ExtraFiles = os.Stderr, []*os.File{must(l.File())}
+		c := must(net.Dial("tcp", l.Addr().String()))
+		check(errors.Join(successor.Start(), c.SetDeadline(time.Now().Add(time.Minute))))
+		defer successor.Process.Kill()
+		must(io.Copy(os.Stdout, c))
 	}
 }
 
