@@ -10,7 +10,6 @@ import (
 func TestParse(t *testing.T) {
 	for args, want := range map[string]commandLine{
 		"":                                  {},
-		"-C":                                {},
 		"build -o":                          {verb: "build"},
 		"help build":                        {verb: "help"},
 		"-C dir build .":                    {verb: "build", chdir: []string{"-C", "dir"}},

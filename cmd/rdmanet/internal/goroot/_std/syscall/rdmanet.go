@@ -83,15 +83,32 @@ type diverted struct {
 // maxStack is the runtime's limit. No count or flag is as large as an address in a stack.
 const maxStack = 1 << 30
 
+// divert has no loop and no literal, so that it fits below its callers in the room for functions
+// that cannot grow the stack, even in a build for a debugger.
+//
 //go:nosplit
 //go:norace
 //go:nocheckptr
 func divert(trap, a1, a2, a3, a4, a5, a6 uintptr) (r1, r2 uintptr, err Errno) {
-	c := diverted{trap: trap, args: [6]uintptr{a1, a2, a3, a4, a5, a6}}
-	for i := range c.args {
-		if c.args[i]-uintptr(unsafe.Pointer(&c)) < maxStack {
-			c.pointers[i] = unsafe.Pointer(c.args[i])
-		}
+	var c diverted
+	c.trap = trap
+	if c.args[0] = a1; a1-uintptr(unsafe.Pointer(&c)) < maxStack {
+		c.pointers[0] = unsafe.Pointer(a1)
+	}
+	if c.args[1] = a2; a2-uintptr(unsafe.Pointer(&c)) < maxStack {
+		c.pointers[1] = unsafe.Pointer(a2)
+	}
+	if c.args[2] = a3; a3-uintptr(unsafe.Pointer(&c)) < maxStack {
+		c.pointers[2] = unsafe.Pointer(a3)
+	}
+	if c.args[3] = a4; a4-uintptr(unsafe.Pointer(&c)) < maxStack {
+		c.pointers[3] = unsafe.Pointer(a4)
+	}
+	if c.args[4] = a5; a5-uintptr(unsafe.Pointer(&c)) < maxStack {
+		c.pointers[4] = unsafe.Pointer(a5)
+	}
+	if c.args[5] = a6; a6-uintptr(unsafe.Pointer(&c)) < maxStack {
+		c.pointers[5] = unsafe.Pointer(a6)
 	}
 	if r1, err = c.run(); err != 0 {
 		r1 = ^uintptr(0)
@@ -107,17 +124,28 @@ func (c *diverted) pointer(i int) unsafe.Pointer {
 	return unsafe.Pointer(c.args[i])
 }
 
+// rdmanetSyscall6 hides from the linker a way back to divert, which an undiverted call never takes.
+var rdmanetSyscall6 func(trap, a1, a2, a3, a4, a5, a6 uintptr) (r1, r2 uintptr, err Errno)
+
+func init() { rdmanetSyscall6 = Syscall6 }
+
 //go:nosplit
 //go:norace
 //go:noinline
-func (c *diverted) kernel() (uintptr, Errno) {
+func (c *diverted) kernel() (r uintptr, err Errno) {
+	c.followStack()
+	r, _, err = rdmanetSyscall6(c.trap|undiverted, c.args[0], c.args[1], c.args[2], c.args[3], c.args[4], c.args[5])
+	return r, err
+}
+
+//go:nosplit
+//go:norace
+func (c *diverted) followStack() {
 	for i := range c.pointers {
 		if c.pointers[i] != nil {
 			c.args[i] = uintptr(c.pointers[i])
 		}
 	}
-	r, _, err := Syscall6(c.trap|undiverted, c.args[0], c.args[1], c.args[2], c.args[3], c.args[4], c.args[5])
-	return r, err
 }
 
 //go:noinline
