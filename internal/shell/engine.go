@@ -4,7 +4,6 @@ package shell
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -86,14 +85,13 @@ func (Engine) Dial(ctx context.Context, d api.Dial) (api.Socket, api.Stream, err
 
 // parts takes the result of a dial or an accept. Package net wraps the error itself.
 func parts(c net.Conn, err error) (api.Socket, api.Stream, error) {
-	var op *net.OpError
 	switch c := c.(type) {
 	case *conn.Conn:
 		return conn.Lifeline(c), newStream(c), nil
 	case *net.TCPConn:
 		return c, nil, nil
 	}
-	if errors.As(err, &op) && error(op) == err {
+	if op, ok := err.(*net.OpError); ok { //nolint:errorlint // the outermost only
 		err = op.Err
 	}
 	return nil, nil, err

@@ -120,7 +120,7 @@ func isClosed(c <-chan struct{}) bool {
 
 // takeOver waits for the direction's calls on the connection, and keeps later ones from it.
 func (s *stream) takeOver(d *direction) {
-	d.calls.Lock() //nolint:staticcheck // for good
+	d.calls.Lock() // for good
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	_ = s.applyDeadline(d, time.Time{})

@@ -6,7 +6,6 @@ import (
 	"go/build"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 
@@ -50,15 +49,17 @@ func prepare(t *testing.T, env environment, args ...string) (c Command, notes st
 	return c, said.String(), err
 }
 
-func (c Command) variable(name string) string {
-	if i := slices.IndexFunc(c.Env, func(v string) bool { return strings.HasPrefix(v, name+"=") }); i >= 0 {
-		return c.Env[i][len(name)+1:]
+func (c Command) root() string {
+	for _, variable := range c.Env {
+		if root, ok := strings.CutPrefix(variable, "GOROOT="); ok {
+			return root
+		}
 	}
 	return ""
 }
 
 func (c Command) isConverted() bool {
-	return goroot.Origin(c.variable("GOROOT")) != c.variable("GOROOT")
+	return goroot.Origin(c.root()) != c.root()
 }
 
 func TestNotes(t *testing.T) {
@@ -95,10 +96,10 @@ func TestAProgramThatTheToolRunsMayCallIt(t *testing.T) {
 	env := fakeToolchain(t)
 	outer, _, err := prepare(t, env, "test")
 	require.NoError(t, err)
-	t.Setenv("GOROOT", outer.variable("GOROOT"))
+	t.Setenv("GOROOT", outer.root())
 	inner, _, err := prepare(t, env, "list")
 	require.NoError(t, err)
-	assert.Equal(t, env.GOROOT, inner.variable("GOROOT"))
+	assert.Equal(t, env.GOROOT, inner.root())
 }
 
 func TestRefusals(t *testing.T) {
