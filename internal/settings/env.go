@@ -15,30 +15,37 @@ import (
 )
 
 // variables maps each variable to the code that stores its value, which is
-// trimmed and not empty.
+// trimmed and not empty, and to the code that shows what has been stored.
 var variables = []struct {
 	name string
 	set  func(s *Settings, value string) error
+	show func(s *Settings, value string) string
 }{
-	{"RDMANET_TRANSPORTS", func(s *Settings, v string) (err error) { s.Transports, err = parseTransports(v); return }},
-	{"RDMANET_UPGRADE", func(s *Settings, v string) (err error) { s.Upgrade, err = ParseUpgrade(v); return }},
-	{"RDMANET_DOOR_DIR", func(s *Settings, v string) (err error) { s.DoorDir, err = ParseDoorDir(v); return }},
-	{"RDMANET_RING_SIZE", func(s *Settings, v string) (err error) { s.RingSize, err = parseRingSize(v); return }},
+	{"RDMANET_TRANSPORTS", func(s *Settings, v string) (err error) { s.Transports, err = parseTransports(v); return }, showTransports},
+	{"RDMANET_UPGRADE", func(s *Settings, v string) (err error) { s.Upgrade, err = ParseUpgrade(v); return }, showUpgrade},
+	{"RDMANET_DOOR_DIR", func(s *Settings, v string) (err error) { s.DoorDir, err = ParseDoorDir(v); return },
+		func(s *Settings, _ string) string { return s.DoorDir }},
+	{"RDMANET_RING_SIZE", func(s *Settings, v string) (err error) { s.RingSize, err = parseRingSize(v); return },
+		func(s *Settings, _ string) string { return s.RingSize.String() }},
 	{"RDMANET_SETUP_TIMEOUT", func(s *Settings, v string) (err error) {
 		s.SetupTimeout, err = parseDuration(v)
 		s.AwaitSetup = true
 		return err
-	}},
-	{"RDMANET_SPIN", func(s *Settings, v string) (err error) { s.Spin, err = parseSpin(v); return }},
-	{"RDMANET_STALL_TIMEOUT", func(s *Settings, v string) (err error) { s.StallTimeout, err = parseDuration(v); return }},
-	{"RDMANET_ACK_TIMEOUT", func(s *Settings, v string) (err error) { s.AckTimeout, err = parseDuration(v); return }},
-	{"RDMANET_TYPE_OF_SERVICE", func(s *Settings, v string) (err error) { s.TypeOfService, err = parseByte(v); return }},
-	{"RDMANET_DEVICES", func(s *Settings, v string) (err error) { s.Devices, err = Devices(Fields(v)); return }},
-	{"RDMANET_DESTINATIONS", func(s *Settings, v string) (err error) { s.Destinations, err = parsePrefixes(v); return }},
-	{"RDMANET_ADDRESS_MAP", func(s *Settings, v string) (err error) { s.MapAddress, err = parseAddressMap(v); return }},
-	{"RDMANET_MEMORY", func(s *Settings, v string) (err error) { s.Memory, err = parseBudget(v); return }},
-	{"RDMANET_PINNED_MEMORY", func(s *Settings, v string) (err error) { s.PinnedMemory, err = parseBudget(v); return }},
-	{"RDMANET_LOG", func(s *Settings, v string) (err error) { s.Log, err = parseLevel(v); return }},
+	}, func(s *Settings, _ string) string { return s.SetupTimeout.String() }},
+	{"RDMANET_SPIN", func(s *Settings, v string) (err error) { s.Spin, err = parseSpin(v); return }, showSpin},
+	{"RDMANET_STALL_TIMEOUT", func(s *Settings, v string) (err error) { s.StallTimeout, err = parseDuration(v); return },
+		func(s *Settings, _ string) string { return s.StallTimeout.String() }},
+	{"RDMANET_ACK_TIMEOUT", func(s *Settings, v string) (err error) { s.AckTimeout, err = parseDuration(v); return }, showAckTimeout},
+	{"RDMANET_TYPE_OF_SERVICE", func(s *Settings, v string) (err error) { s.TypeOfService, err = parseByte(v); return }, showTypeOfService},
+	{"RDMANET_DEVICES", func(s *Settings, v string) (err error) { s.Devices, err = Devices(Fields(v)); return }, showDevices},
+	{"RDMANET_DESTINATIONS", func(s *Settings, v string) (err error) { s.Destinations, err = parsePrefixes(v); return },
+		func(s *Settings, _ string) string { return showList(s.Destinations) }},
+	{"RDMANET_ADDRESS_MAP", func(s *Settings, v string) (err error) { s.MapAddress, err = parseAddressMap(v); return }, showAddressMap},
+	{"RDMANET_MEMORY", func(s *Settings, v string) (err error) { s.Memory, err = parseBudget(v); return },
+		func(s *Settings, _ string) string { return showBudget(s.Memory) }},
+	{"RDMANET_PINNED_MEMORY", func(s *Settings, v string) (err error) { s.PinnedMemory, err = parseBudget(v); return },
+		func(s *Settings, _ string) string { return showBudget(s.PinnedMemory) }},
+	{"RDMANET_LOG", func(s *Settings, v string) (err error) { s.Log, err = parseLevel(v); return }, showLog},
 }
 
 // Variables returns the names of all variables.
@@ -61,8 +68,7 @@ func (s Settings) WithEnv(getenv func(string) string) (*Settings, error) {
 		if raw == "" {
 			continue
 		}
-		// Env files hand quotes and carriage returns through.
-		if value := strings.Trim(raw, " \t\r\n\u00a0\"',"); value != "" {
+		if value := trim(raw); value != "" {
 			if err := v.set(&s, value); err != nil {
 				return nil, fmt.Errorf("%s=%q: %w", v.name, raw, err)
 			}
@@ -70,6 +76,9 @@ func (s Settings) WithEnv(getenv func(string) string) (*Settings, error) {
 	}
 	return &s, nil
 }
+
+// trim removes the quotes and carriage returns that env files hand through.
+func trim(raw string) string { return strings.Trim(raw, " \t\r\n\u00a0\"',") }
 
 // Fields splits a list at commas, semicolons, spaces and quotes.
 func Fields(list string) []string {
@@ -116,11 +125,13 @@ func ParseDoorDir(text string) (string, error) {
 	return filepath.Abs(text)
 }
 
+const unlimited Size = 1 << 60
+
 // parseBudget also takes the words that ulimit, systemd, Docker and cgroups have for no limit.
 func parseBudget(text string) (Size, error) {
 	switch squeeze(text) {
 	case "unlimited", "infinity", "-1", "max":
-		return 1 << 60, nil
+		return unlimited, nil
 	}
 	return parseSize(text)
 }
@@ -219,10 +230,11 @@ func parsePrefixes(list string) ([]netip.Prefix, error) {
 	return prefixes, nil
 }
 
-// parseAddressMap reads pairs of prefixes. The first pair that holds an address
-// maps it: the prefix is replaced and the rest is kept.
-func parseAddressMap(list string) (func(netip.Addr) netip.Addr, error) {
-	type pair struct{ from, to netip.Prefix }
+type pair struct{ from, to netip.Prefix }
+
+func (p pair) String() string { return p.from.String() + "=" + p.to.String() }
+
+func parsePairs(list string) ([]pair, error) {
 	var pairs []pair
 	for words := Fields(strings.ReplaceAll(list, "=", " = ")); len(words) > 0; words = words[3:] {
 		if len(words) < 3 || words[1] != "=" {
@@ -240,6 +252,16 @@ func parseAddressMap(list string) (func(netip.Addr) netip.Addr, error) {
 			return nil, fmt.Errorf("%v and %v differ in length or family; want two prefixes of one size", from, to)
 		}
 		pairs = append(pairs, pair{from, to})
+	}
+	return pairs, nil
+}
+
+// parseAddressMap reads pairs of prefixes. The first pair that holds an address
+// maps it: the prefix is replaced and the rest is kept.
+func parseAddressMap(list string) (func(netip.Addr) netip.Addr, error) {
+	pairs, err := parsePairs(list)
+	if err != nil {
+		return nil, err
 	}
 	return func(addr netip.Addr) netip.Addr {
 		for _, p := range pairs {

@@ -3,6 +3,8 @@ package settings_test
 import (
 	"fmt"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -76,6 +78,34 @@ func TestOrdinarySpellings(t *testing.T) {
 				assert.Equal(t, want, *got, "%s=%q", c.name, spelling)
 			}
 		}
+	}
+}
+
+func TestEffectIsWhatAValueComesTo(t *testing.T) {
+	here, err := os.Getwd()
+	require.NoError(t, err)
+	cases := map[string][2]string{
+		"RDMANET_TRANSPORTS":      {"TCP; All", "shm,rdma,tcp"},
+		"RDMANET_UPGRADE":         {"'Background'\r", "background"},
+		"RDMANET_DOOR_DIR":        {"doors/", filepath.Join(here, "doors")},
+		"RDMANET_RING_SIZE":       {"200k", "256 KiB"},
+		"RDMANET_SETUP_TIMEOUT":   {"1500 MS", "1.5s"},
+		"RDMANET_SPIN":            {"yes", "100µs"},
+		"RDMANET_STALL_TIMEOUT":   {"0.5s", "500ms"},
+		"RDMANET_ACK_TIMEOUT":     {"4ms", "2.097152ms"},
+		"RDMANET_TYPE_OF_SERVICE": {"0x6a", "106 (DSCP 26, ECN 2)"},
+		"RDMANET_DEVICES":         {"mlx5_0 ALL", "all"},
+		"RDMANET_DESTINATIONS":    {"10.1.2.3/16 192.0.2.7", "10.1.0.0/16,192.0.2.7/32"},
+		"RDMANET_ADDRESS_MAP":     {"10.0.0.9/24 = 192.168.7.1/24", "10.0.0.0/24=192.168.7.0/24"},
+		"RDMANET_MEMORY":          {"0.5gb", "512 MiB"},
+		"RDMANET_PINNED_MEMORY":   {"-1", "unlimited"},
+		"RDMANET_LOG":             {"1", "info"},
+	}
+	for _, name := range settings.Variables() {
+		require.Contains(t, cases, name)
+		effect, err := settings.Effect(name, cases[name][0])
+		require.NoError(t, err)
+		assert.Equal(t, cases[name][1], effect, name)
 	}
 }
 

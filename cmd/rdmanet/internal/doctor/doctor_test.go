@@ -3,6 +3,7 @@ package doctor
 import (
 	"fmt"
 	"io/fs"
+	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -152,14 +153,14 @@ func TestEachFaultIsFoundWithItsFix(t *testing.T) {
 
 func TestVariables(t *testing.T) {
 	for entry, want := range map[string]Finding{
-		"RDMANET_RING_SIZE= 8mib,": {Status: OK},
-		"RDMANET_SPIN=":            {Status: OK},
-		"RDMANET_RING_SIZE=big":    {Status: Fail, Detail: "256K", Fix: "unset RDMANET_RING_SIZE"},
-		"RDMANET_TRANSPORT=tcp":    {Status: Warn, Fix: `export RDMANET_TRANSPORTS="$RDMANET_TRANSPORT"; unset RDMANET_TRANSPORT`},
-		"rdmanet_spin=off":         {Status: Warn, Detail: "RDMANET_SPIN", Fix: "export RDMANET_SPIN="},
-		"RDMA_NET_RINGSIZE=1M":     {Status: Warn, Detail: "RDMANET_RING_SIZE", Fix: "export"},
-		"RDMANET_SERVICE_HOST=x":   {Status: Warn, Fix: "unset RDMANET_SERVICE_HOST"},
-		"RDMANET_SPIN;'=1":         {Status: Warn, Fix: `unset 'RDMANET_SPIN;'\'''`},
+		"RDMANET_RING_SIZE= 7000kb,": {Status: OK, Detail: "8 MiB"},
+		"RDMANET_SPIN=":              {Status: OK, Detail: "the default"},
+		"RDMANET_RING_SIZE=big":      {Status: Fail, Detail: "256K", Fix: "unset RDMANET_RING_SIZE"},
+		"RDMANET_TRANSPORT=tcp":      {Status: Warn, Fix: `export RDMANET_TRANSPORTS="$RDMANET_TRANSPORT"; unset RDMANET_TRANSPORT`},
+		"rdmanet_spin=off":           {Status: Warn, Detail: "RDMANET_SPIN", Fix: "export RDMANET_SPIN="},
+		"RDMA_NET_RINGSIZE=1M":       {Status: Warn, Detail: "RDMANET_RING_SIZE", Fix: "export"},
+		"RDMANET_PORT=8080":          {Status: Warn, Fix: "unset RDMANET_PORT"},
+		"RDMANET_SPIN;'=1":           {Status: Warn, Fix: `unset 'RDMANET_SPIN;'\'''`},
 	} {
 		f, r := facts{variables: readVariables([]string{"HOME=/", "RDMALAB_ROLE=x", entry})}, new(Report)
 		f.checkVariables(r)
@@ -168,6 +169,30 @@ func TestVariables(t *testing.T) {
 		assert.Equal(t, want.Status, got.Status, entry)
 		assert.Contains(t, got.Detail, want.Detail, entry)
 		assert.True(t, strings.HasPrefix(got.Fix, want.Fix), "%s: %s", entry, got.Fix)
+	}
+}
+
+func TestVariablesOfKubernetesAreNotOurs(t *testing.T) {
+	var environ []string
+	// Services may be named after any of our variables, or after its beginning.
+	for _, name := range append(settings.Variables(), "RDMANET", "RDMANET_TYPE_OF", "RDMA_NET") {
+		for _, rest := range []string{
+			"_SERVICE_HOST=10.0.0.7", "_SERVICE_PORT=80", "_SERVICE_PORT_HTTP_2=80", "_PORT=tcp://10.0.0.7:80", "_PORT=udp://[fd00::7]:53",
+			"_PORT_80_TCP=tcp://10.0.0.7:80", "_PORT_80_TCP_PROTO=tcp", "_PORT_53_UDP_PORT=53", "_PORT_80_TCP_ADDR=10.0.0.7",
+		} {
+			environ = append(environ, name+rest)
+			key, value, _ := strings.Cut(name+rest, "=")
+			t.Setenv(key, value)
+			assert.NotContains(t, settings.Variables(), key)
+		}
+		t.Setenv(name, "")
+	}
+	assert.Empty(t, readVariables(environ))
+	s, err := settings.FromEnv(os.Getenv)
+	require.NoError(t, err)
+	assert.Equal(t, settings.Default(), *s)
+	for _, name := range settings.Variables() {
+		assert.Len(t, readVariables([]string{name + "=tcp://10.0.0.7:80"}), 1, name)
 	}
 }
 

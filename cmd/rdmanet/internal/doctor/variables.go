@@ -7,7 +7,6 @@ import (
 	"os"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/go-rdma/rdma/internal/settings"
@@ -16,19 +15,22 @@ import (
 // variable is an entry of the environment that seems meant for rdmanet.
 type variable struct {
 	name, value string
-	err         error // why the value makes no sense
+	effect      string // what the value comes to
+	err         error  // why the value makes no sense
 }
+
+// injected matches what Kubernetes sets in every pod for a Service such as rdmanet or rdmanet-log.
+var injected = regexp.MustCompile(`^RDMA\w+_(SERVICE_(HOST|PORT(_\w+)?)=|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=|PORT=(tcp|udp|sctp)://)`)
 
 func readVariables(environ []string) []variable {
 	var found []variable
 	for _, entry := range slices.Sorted(slices.Values(environ)) {
 		name, value, _ := strings.Cut(entry, "=")
-		if !strings.HasPrefix(strings.ReplaceAll(strings.ToUpper(name), "_", ""), "RDMANET") {
+		if !strings.HasPrefix(strings.ReplaceAll(strings.ToUpper(name), "_", ""), "RDMANET") || injected.MatchString(entry) {
 			continue
 		}
-		alone := map[string]string{name: value}
-		_, err := settings.FromEnv(func(name string) string { return alone[name] })
-		found = append(found, variable{name, value, err})
+		effect, err := settings.Effect(name, value)
+		found = append(found, variable{name, value, effect, err})
 	}
 	return found
 }
@@ -61,17 +63,23 @@ func (f *facts) checkVariables(r *Report) {
 		case near != v.name:
 			finding.Status, finding.Detail = Warn, "unknown and ignored; the nearest known name is "+near
 			// The value of an unknown variable is not shown: it may be a secret.
-			if distance(strings.ToUpper(v.name), near) <= maxTypos && shellWord(v.name) == v.name {
+			if distance(strings.ToUpper(v.name), near) <= maxTypos && shellWord(v.name) == v.name && f.mayTake(near, v.value) {
 				finding.Fix = fmt.Sprintf(`export %s="$%s"; %s`, near, v.name, finding.Fix)
 			}
 		case v.name == "RDMANET_DOOR_DIR" && f.doorDir != nil:
 			finding.Status, finding.Detail = Fail, fmt.Sprintf("no door can be opened in %q: %v", f.settings.DoorDir, f.doorDir)
 			finding.Fix = "sudo install -d -m 1777 " + shellWord(f.settings.DoorDir)
 		default:
-			finding.Status, finding.Detail, finding.Fix = OK, strconv.Quote(v.value), ""
+			finding.Status, finding.Detail, finding.Fix = OK, cmp.Or(v.effect, "empty, so the default holds"), ""
 		}
 		r.add(finding)
 	}
+}
+
+// mayTake reports whether a known variable is unset, and would work with the value.
+func (f *facts) mayTake(name, value string) bool {
+	_, err := settings.Effect(name, value)
+	return err == nil && !slices.ContainsFunc(f.variables, func(v variable) bool { return v.name == name })
 }
 
 // maxTypos is the distance up to which a name is taken for a known one.
