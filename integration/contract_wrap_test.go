@@ -20,9 +20,11 @@ func checkWrappers(t *testing.T, network testnet.Network) {
 	config := rdmanet.ListenConfig{Config: testnet.Config(network.Transport)}
 	t.Run("PassesConnectionsOn", func(t *testing.T) {
 		leak.Check(t)
-		l := config.Wrap(struct{ net.Listener }{plainListener(t, network)})
+		inner := announcing{plainListener(t, network), make(chan struct{})}
+		l := config.Wrap(inner)
 		defer l.Close()
 		accepted := acceptOne(l)
+		<-inner.accepting // a wrapper's dialers wait for their links only while an Accept does
 		dialed, err := network.Dial(t.Context(), "tcp", l.Addr().String())
 		requireHealthy(t, wayOf(network), network.Adopt(t, dialed, err), accepted(t))
 	})
@@ -40,6 +42,17 @@ func checkWrappers(t *testing.T, network testnet.Network) {
 		require.Equal(t, rdmanet.TCP, info.Transport)
 		require.ErrorContains(t, info.Reason, "limitListenerConn")
 	})
+}
+
+// announcing is a listener for one Accept, which tells when that has begun.
+type announcing struct {
+	net.Listener
+	accepting chan struct{}
+}
+
+func (a announcing) Accept() (net.Conn, error) {
+	close(a.accepting)
+	return a.Listener.Accept()
 }
 
 func plainListener(t *testing.T, n testnet.Network) net.Listener {

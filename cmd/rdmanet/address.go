@@ -11,6 +11,29 @@ import (
 	"github.com/go-rdma/rdma/cmd/rdmanet/internal/forward"
 )
 
+// maxSocketPath is what fits in a sockaddr_un on Linux.
+const maxSocketPath = 107
+
+// parseSide reads a Unix socket as unix:PATH, unix://PATH or a path that cannot be taken for a
+// host. It leaves any other address to parseTCP.
+func parseSide(text string, parseTCP func(string) (forward.Side, error)) (forward.Side, error) {
+	path := strings.TrimRight(strings.TrimSpace(text), ",")
+	if scheme, after, ok := strings.Cut(path, ":"); ok && strings.EqualFold(scheme, "unix") {
+		path = strings.TrimPrefix(after, "//")
+	} else if first, _, _ := strings.Cut(path, "/"); path == "" || first != "" && first != "." && first != ".." && first[0] != '@' {
+		return parseTCP(text)
+	}
+	switch {
+	case path == "" || path == "@":
+		return forward.Side{}, fmt.Errorf("address %q has no path; want one such as unix:/run/app.sock", text)
+	case path[0] == '~' || path[0] == '$':
+		return forward.Side{}, fmt.Errorf("nothing has expanded the address %q; want the socket's full path", text)
+	case len(path) > maxSocketPath:
+		return forward.Side{}, fmt.Errorf("address %q is too long; a socket's path has at most %d bytes", text, maxSocketPath)
+	}
+	return forward.Side{Address: path, Unix: true}, nil
+}
+
 // parseListen reads [tcp://|rdmanet://][HOST]:PORT. Port 0 asks for a free one.
 func parseListen(text string) (forward.Side, error) {
 	bad := func(why string) (forward.Side, error) {
@@ -20,6 +43,9 @@ func parseListen(text string) (forward.Side, error) {
 	rest := strings.TrimRight(strings.TrimSpace(text), ",/")
 	if scheme, after, ok := strings.Cut(rest, "://"); ok {
 		side.Accelerated, rest = strings.EqualFold(scheme, "rdmanet"), after
+		if side.Accelerated && strings.HasPrefix(rest, "/") {
+			return bad("is a path, and a Unix socket has no faster transport")
+		}
 		if !side.Accelerated && !strings.EqualFold(scheme, "tcp") {
 			return bad("has a prefix other than rdmanet:// and tcp://")
 		}

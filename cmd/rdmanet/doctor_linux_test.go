@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"os"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -109,6 +110,25 @@ func TestDoctorGoesOnAfterABadVariable(t *testing.T) {
 	assert.Equal(t, []rdmanet.Transport{rdmanet.SharedMemory}, r.Transports)
 }
 
+func TestDoctorTriesTheDoorFolder(t *testing.T) {
+	leak.Check(t)
+	dir := filepath.Join(t.TempDir(), "doors")
+	env := []string{"RDMANET_DOOR_DIR=" + dir + "/", "RDMANET_TRANSPORTS=shm,tcp"}
+	f := finding(t, reportOf(t, startDoctor(t, env...), exitFailed), doctor.Variables, doctor.Fail)
+	assert.Equal(t, "RDMANET_DOOR_DIR", f.Subject)
+	assert.Contains(t, f.Detail, "no such file or directory")
+	assert.Equal(t, "sudo install -d -m 1777 '"+dir+"'", f.Fix)
+
+	require.NoError(t, os.WriteFile(dir, nil, 0o600))
+	assert.Contains(t, finding(t, reportOf(t, startDoctor(t, env...), exitFailed), doctor.Variables, doctor.Fail).Detail, "not a directory")
+
+	require.NoError(t, errors.Join(os.Remove(dir), os.Mkdir(dir, 0o700)))
+	assert.Equal(t, dir, finding(t, reportOf(t, startDoctor(t, env...), exitOK), doctor.Variables, doctor.OK).Detail)
+	left, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	assert.Empty(t, left)
+}
+
 func TestDoctorKnowsAStaticBuild(t *testing.T) {
 	skipWithDevice(t)
 	tool := lab.Program(t, "cmd/rdmanet", "CGO_ENABLED=0")
@@ -126,7 +146,6 @@ func TestRDMADoctor(t *testing.T) {
 	altered := func(t *testing.T, commands, wrapper string) *lab.Process {
 		return peer.Exec(t, lab.Options{Args: argv}, "unshare", "--mount", "sh", "-ec", commands+"; exec "+wrapper+` "$@"`, "sh")
 	}
-	const nobody = 65534
 
 	t.Run("on Soft-RoCE", func(t *testing.T) {
 		env := []string{"RDMANET_DESTINATIONS=10.0.0.0/8"}

@@ -7,6 +7,8 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"os/signal"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -81,13 +83,25 @@ func exchange(t *testing.T, a, b net.Conn) {
 	}
 }
 
-func TestForwardDrainsOnSIGTERM(t *testing.T) {
+func TestForwardDrainsOnSIGTERM(t *testing.T) { drainsOn(t, syscall.SIGTERM) }
+
+func TestForwardDrainsOnSIGHUP(t *testing.T) {
+	if signal.Ignored(syscall.SIGHUP) { // as under nohup; a child inherits that, but not a handler
+		hangups := make(chan os.Signal, 1)
+		signal.Notify(hangups, syscall.SIGHUP)
+		defer signal.Stop(hangups)
+	}
+	drainsOn(t, syscall.SIGHUP)
+}
+
+func drainsOn(t *testing.T, s os.Signal) {
 	leak.Check(t)
 	f, l := forwardToSharedMemory(t, "--drain-timeout=1h")
 	client, server := f.connect(t, l)
 	assert.Equal(t, "shm", f.await(t, "connected").Transport)
-	f.Signal(syscall.SIGTERM)
+	f.Signal(s)
 	f.await(t, "draining")
+	f.Signal(syscall.SIGHUP) // cuts nothing short
 	_, err := net.Dial("tcp", f.address)
 	require.ErrorIs(t, err, syscall.ECONNREFUSED)
 
@@ -99,6 +113,54 @@ func TestForwardDrainsOnSIGTERM(t *testing.T) {
 	assert.Equal(t, record{Msg: "stopped", SHM: 1}, f.await(t, "stopped"))
 	assert.Equal(t, exitOK, exitOf(t, f.Process))
 	require.NoError(t, tail.VerifyAll(client), "the tail outlives the forwarder")
+}
+
+func TestForwardJoinsUnixSocketsThroughSharedMemory(t *testing.T) {
+	leak.Check(t)
+	dir, err := os.MkdirTemp("", "forward") // that of t.TempDir may be too long for a socket
+	require.NoError(t, err)
+	defer os.RemoveAll(dir)
+	front, back := filepath.Join(dir, "front"), filepath.Join(dir, "back")
+	listen := func(path string) *net.UnixListener {
+		l, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
+		require.NoError(t, err)
+		return l
+	}
+	l, stale := listen(back), listen(front)
+	defer l.Close()
+	stale.SetUnlinkOnClose(false)
+	require.NoError(t, stale.Close())
+
+	far := startForwarder(t, lab.Loopback(), "rdmanet://127.0.0.1:0", "unix://"+back)
+	near := startForwarder(t, lab.Loopback(), "unix:"+front, far.address)
+	assert.Equal(t, "unix:"+front, near.address)
+	client, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: front})
+	require.NoError(t, err)
+	defer client.Close()
+	server, err := l.Accept()
+	require.NoError(t, err)
+	defer server.Close()
+	exchange(t, client, server)
+	assert.Equal(t, "shm", near.await(t, "connected").Transport)
+
+	require.NoError(t, client.CloseWrite())
+	require.NoError(t, testnet.Payload{}.VerifyAll(server))
+	tail := testnet.Payload{Seed: 7, Size: 20_000}
+	require.NoError(t, tail.Send(server))
+	require.NoError(t, server.Close())
+	require.NoError(t, tail.VerifyAll(client))
+
+	plain := filepath.Join(dir, "file")
+	require.NoError(t, os.WriteFile(plain, nil, 0o600))
+	for _, taken := range []string{back, plain} {
+		p := lab.Loopback().Start(t, "tool", lab.Options{Args: []string{"forward", taken, far.address}})
+		assert.Equal(t, exitFailed, exitOf(t, p))
+		assert.Contains(t, p.Stderr(), "address already in use")
+		assert.FileExists(t, taken)
+	}
+	near.Signal(syscall.SIGTERM)
+	assert.Equal(t, exitOK, exitOf(t, near.Process))
+	assert.NoFileExists(t, front)
 }
 
 func TestForwardNeverEndsACutStreamCleanly(t *testing.T) {

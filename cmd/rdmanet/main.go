@@ -1,6 +1,6 @@
-// Command rdmanet builds unmodified programs with the library, checks a host's
-// readiness, tells which transport reaches a server, and forwards connections for
-// programs that cannot be rebuilt. See docs/tool.md.
+// Command rdmanet builds unmodified programs with the library, shows and drains their
+// connections, checks a host's readiness, tells which transport reaches a server, and
+// forwards connections for programs that cannot be rebuilt. See docs/tool.md.
 package main
 
 import (
@@ -59,8 +59,8 @@ func newRoot(stdout, stderr io.Writer) *cobra.Command {
 	cobra.EnableCaseInsensitive = true
 	root := &cobra.Command{
 		Use:   "rdmanet",
-		Short: "Check, probe and forward connections on RDMA, shared memory and TCP",
-		Long: `Check, probe and forward connections on RDMA, shared memory and TCP.
+		Short: "Build programs for RDMA and shared memory, and look after their connections",
+		Long: `Build programs for RDMA and shared memory, and look after their connections.
 
 Every command follows the RDMANET_* variables, as a program built on rdmanet does.
 The exit status is 0 for success, 1 for failure and 2 for bad input.`,
@@ -76,7 +76,7 @@ The exit status is 0 for success, 1 for failure and 2 for bad input.`,
 	root.SetGlobalNormalizationFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(strings.ToLower(name), "_", "-"))
 	})
-	root.AddCommand(newGo(), newWith(), newIdentify(), newDoctor(), newProbe(), newForward())
+	root.AddCommand(newGo(), newWith(), newIdentify(), newStatus(), newDrain(), newResume(), newDoctor(), newProbe(), newForward())
 	root.InitDefaultCompletionCmd()
 	// Left alone, cobra answers a mistyped shell with help and success.
 	for _, cmd := range append([]*cobra.Command{root}, root.Commands()...) {

@@ -13,10 +13,12 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	lab.Main(m, map[string]lab.Role{"tool": func(args []string) error {
-		os.Exit(int(run(args, os.Stdout, os.Stderr)))
-		return nil
-	}})
+	lab.Main(m, map[string]lab.Role{"tool": tool, "service": service, "node": node, "liar": liar})
+}
+
+func tool(args []string) error {
+	os.Exit(int(run(args, os.Stdout, os.Stderr)))
+	return nil
 }
 
 // invoke runs the tool in this process.
@@ -46,28 +48,42 @@ func TestHelpVersionAndCompletion(t *testing.T) {
 
 func TestBadInputNamesTheCauseAndWhatIsAccepted(t *testing.T) {
 	for args, want := range map[string]string{
-		"docter":                          "did you mean doctor?",
-		"help foo":                        `unknown command "foo"`,
-		"help docter":                     "did you mean doctor?",
-		"help probe foo":                  `unexpected argument "foo"`,
-		"help completion csh1234":         "bash, fish",
-		"xyzzy":                           "doctor, forward, probe",
-		"completion csh1234":              "bash, fish",
-		"doctor --jsno":                   "--jsno; want one of --help, --json, --require",
-		"doctor now":                      `unexpected argument "now"`,
-		"doctor --require roce":           "shm, rdma and tcp",
-		"probe":                           "missing HOST:PORT",
-		"probe localhost":                 "has no port; want HOST:PORT",
-		"probe ::1:80":                    "[fd00::7]:8080",
-		"probe localhost:65536":           "up to 65535",
-		"probe localhost:0":               "from 1 to 65535",
-		"probe 127.0.0.256:80":            "nor an IP address",
-		"probe http://localhost:80":       "rdmanet:// and tcp://",
-		"probe --timeout 5 localhost:80":  "with its unit",
-		"probe --timeout 0 localhost:80":  "above zero",
-		"probe --\x1b[2J":                 `--\x1b[2J`,
-		"forward 127.0.0.1:0":             "missing TARGET",
-		"forward 127.0.0.1:0 127.0.0.1:1": "put rdmanet://",
+		"docter":                                    "did you mean doctor?",
+		"help foo":                                  `unknown command "foo"`,
+		"help docter":                               "did you mean doctor?",
+		"help probe foo":                            `unexpected argument "foo"`,
+		"help completion csh1234":                   "bash, fish",
+		"xyzzy":                                     "drain, forward, go",
+		"completion csh1234":                        "bash, fish",
+		"doctor --jsno":                             "--jsno; want one of --help, --json, --require",
+		"doctor now":                                `unexpected argument "now"`,
+		"doctor --require roce":                     "shm, rdma and tcp",
+		"probe":                                     "missing HOST:PORT",
+		"probe localhost":                           "has no port; want HOST:PORT",
+		"probe ::1:80":                              "[fd00::7]:8080",
+		"probe localhost:65536":                     "up to 65535",
+		"probe localhost:0":                         "from 1 to 65535",
+		"probe 127.0.0.256:80":                      "nor an IP address",
+		"probe http://localhost:80":                 "rdmanet:// and tcp://",
+		"probe --timeout 5 localhost:80":            "with its unit",
+		"probe --timeout 0 localhost:80":            "above zero",
+		"probe --\x1b[2J":                           `--\x1b[2J`,
+		"status etcd":                               "is not a PID",
+		"status 0":                                  "is not a PID",
+		"status 1 2":                                `unexpected argument "2"`,
+		"status --prometheus --json":                "neither --json nor --watch",
+		"status --interval 2":                       "with its unit",
+		"drain":                                     "missing PID",
+		"resume 4294967297":                         "is not a PID",
+		"drain --transport tcp 1x":                  "is not a PID",
+		"drain --transport tcp 2147483647":          "tcp is never drained",
+		"probe unix:/run/a":                         "want HOST:PORT",
+		"forward unix: rdmanet://:1":                "has no path",
+		"forward unix:~/a rdmanet://:1":             "full path",
+		"forward :0 rdmanet:///run/a":               "no faster transport",
+		"forward unix:a unix:b":                     "put rdmanet://",
+		"forward 127.0.0.1:0":                       "missing TARGET",
+		"forward 127.0.0.1:0 127.0.0.1:1":           "put rdmanet://",
 		"forward --drain-timeout -1s :0 rdmanet://": "with its unit",
 	} {
 		code, stdout, stderr := invoke(strings.Fields(args)...)
@@ -92,8 +108,14 @@ func TestOrdinarySpellingsOfAnAddress(t *testing.T) {
 		"TCP://[::1]:080/":        {Address: "[::1]:80"},
 		"RDMAnet://:7379":         {Address: ":7379", Accelerated: true},
 		"[fe80::1%eth0]: 80":      {Address: "[fe80::1%eth0]:80"},
+		"unix:/run/a.sock":        {Address: "/run/a.sock", Unix: true},
+		" UNIX:///run/A b:1,\r":   {Address: "/run/A b:1", Unix: true},
+		"unix:a.sock":             {Address: "a.sock", Unix: true},
+		"/run/a.sock":             {Address: "/run/a.sock", Unix: true},
+		"./a.sock":                {Address: "./a.sock", Unix: true},
+		"unix:@a":                 {Address: "@a", Unix: true},
 	} {
-		got, err := parseTarget(text)
+		got, err := parseSide(text, parseTarget)
 		require.NoError(t, err)
 		assert.Equal(t, want, got)
 	}

@@ -33,12 +33,18 @@ func TestAPlainPeerCostsNothingThatLasts(t *testing.T) {
 				requireOnly := func(streams int) {
 					t.Helper()
 					eventually(t, func(t *assert.CollectT) {
-						assert.Equal(t, sockets+streams, ours.sockets())
+						forStatus := 0 // a server has had it since it began to listen
+						if ours == client {
+							forStatus = client.statusSockets()
+							assert.Equal(t, streams, forStatus)
+						}
+						assert.Equal(t, sockets+streams+forStatus, ours.sockets())
 						assert.Equal(t, doors, f.names())
 						if ours == server {
 							assert.LessOrEqual(t, ours.look().Goroutines, goroutines+streams)
 						} else {
-							assert.LessOrEqual(t, ours.look().Goroutines, goroutines)
+							// A process with a connection also has the goroutine that leads out of synctest bubbles.
+							assert.LessOrEqual(t, ours.look().Goroutines, goroutines+forStatus+min(streams, 1))
 						}
 					})
 				}

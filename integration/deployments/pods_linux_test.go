@@ -54,7 +54,7 @@ func TestAService(t *testing.T) {
 			client.dial(Socket{Address: serviceAddress}).requireLink()
 		}
 		eventually(t, func(t *assert.CollectT) {
-			assert.LessOrEqual(t, client.sockets()-before[0]-streams, fewSessions)
+			assert.LessOrEqual(t, client.sockets()-client.statusSockets()-before[0]-streams, fewSessions)
 			assert.LessOrEqual(t, server.sockets()-before[1]-streams, fewSessions)
 			assert.Equal(t, listeners, f.names())
 		})

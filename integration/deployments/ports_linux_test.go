@@ -32,7 +32,7 @@ func TestThreeProcessesShareAPort(t *testing.T) {
 			served[client.dial(Socket{Address: address}).requireLink()]++
 		}
 		eventually(t, func(t *assert.CollectT) {
-			assert.LessOrEqual(t, client.sockets()-before-total, fewSessions*len(servers))
+			assert.LessOrEqual(t, client.sockets()-client.statusSockets()-before-total, fewSessions*len(servers))
 			assert.Empty(t, client.doors())
 		})
 		var shut []rdmanet.ReasonCode

@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/go-rdma/rdma/internal/status"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -277,8 +278,18 @@ func (p *process) sockets() int {
 	return len(slices.DeleteFunc(p.descriptors(), func(target string) bool { return !strings.HasPrefix(target, "socket:") }))
 }
 
-// doors returns the names of the process's listening Unix sockets in its own namespace.
-func (p *process) doors() (names []string) {
+func isForStatus(name string) bool { return strings.HasPrefix(name, status.Prefix) }
+
+// doors returns the names of the process's doors in its own namespace.
+func (p *process) doors() []string { return slices.DeleteFunc(p.listening(), isForStatus) }
+
+// statusSockets is 1 while the process answers `rdmanet status`, which takes a goroutine too.
+func (p *process) statusSockets() int {
+	return len(slices.DeleteFunc(p.listening(), func(name string) bool { return !isForStatus(name) }))
+}
+
+// listening returns the names of the process's listening Unix sockets in its own namespace.
+func (p *process) listening() (names []string) {
 	const listens = "00010000"
 	table, err := os.ReadFile(fmt.Sprintf("/proc/%d/net/unix", p.pid()))
 	assert.NoError(p.t, err)

@@ -350,6 +350,7 @@ func cycles(t *testing.T, here, peer lab.Host, transport string, n int) {
 	// One connection stays, and with it what all connections share.
 	require.Equal(t, "ok", ask(t, client, "dial 1"))
 	require.Equal(t, "ok", ask(t, client, "echo 1"))
+	eventually(func() bool { return answersStatus(client) })
 	before := map[*lab.Process]usage{client: usageOf(t, client), server: usageOf(t, server)}
 
 	require.Equal(t, "ok", ask(t, client, fmt.Sprint("cycle ", n)))

@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/go-rdma/rdma/internal/status"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 )
@@ -55,6 +56,13 @@ func usageOf(t *testing.T, p *lab.Process) (u usage) {
 	_, err := fmt.Sscan(ask(t, p, "usage"), &u.residentKiB, &u.threads, &u.descriptors, &u.mappings, &u.goroutines, &u.cpu, &u.measured)
 	require.NoError(t, err)
 	return u
+}
+
+// answersStatus reports whether a process on this host has opened its socket for `rdmanet status`,
+// which one that only dials does a moment after its first connection.
+func answersStatus(p *lab.Process) bool {
+	table, _ := os.ReadFile("/proc/net/unix")
+	return strings.Contains(string(table), fmt.Sprint(status.Prefix, p.Pid(), "/"))
 }
 
 // eventually returns when done is true, or has stayed false for too long.

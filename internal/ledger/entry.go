@@ -59,6 +59,8 @@ type Entry struct {
 	local  weak.Pointer[net.TCPAddr]
 	stream Stream // nil once closed, and for a bare connection
 	status Status
+	// switches counts the changes of its transport.
+	switches int
 
 	opened, closed bool
 	doubtful       bool
@@ -87,6 +89,7 @@ func (l *Ledger) Open(s Stream, lifeline *net.TCPConn) *Entry {
 	put(&l.byEnds, e.ends, append(l.byEnds[e.ends], e))
 	if s != nil {
 		put(&l.open, e, struct{}{})
+		l.noteUse()
 	}
 	return e
 }
@@ -129,6 +132,9 @@ func (e *Entry) Report(s Status) {
 		s.Returns++
 		t.Transports[s.Transport].Returns++
 	}
+	if kind != "" && kind != Opened {
+		e.switches++
+	}
 	if e.status = s; kind != "" {
 		e.record(kind)
 	}
@@ -148,6 +154,7 @@ func (e *Entry) Closed() {
 	e.ledger.totals.add(e.stream)
 	e.closed, e.doubtful, e.stream = true, false, nil
 	delete(e.ledger.open, e)
+	e.ledger.noteUse()
 	e.record(Closed)
 }
 

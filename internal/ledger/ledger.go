@@ -25,6 +25,10 @@ type Ledger struct {
 	open   map[*Entry]struct{}
 	doors  map[Door]*reason.Error
 	totals Totals // with the traffic of closed connections only
+
+	listeners  map[*Listener]struct{}
+	use        Use
+	useChanged func(Use)
 }
 
 // Process is the ledger of every connection that package rdmanet makes.
@@ -53,6 +57,7 @@ func (l *Ledger) Drained(kind transport.Kind) *reason.Error {
 func (l *Ledger) Drain(kind transport.Kind) (n int) {
 	l.mu.Lock()
 	l.drained[kind].Store(true)
+	l.noteUse()
 	streams := make([]Stream, 0, len(l.open))
 	for e := range l.open {
 		if streams = append(streams, e.stream); e.status.Transport == kind {
@@ -67,7 +72,12 @@ func (l *Ledger) Drain(kind transport.Kind) (n int) {
 }
 
 // Resume lets connections use a transport again.
-func (l *Ledger) Resume(kind transport.Kind) { l.drained[kind].Store(false) }
+func (l *Ledger) Resume(kind transport.Kind) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.drained[kind].Store(false)
+	l.noteUse()
+}
 
 // Door names one door of one listener.
 type Door struct {

@@ -44,7 +44,8 @@ type Doors struct {
 	barred   *reason.Error                // by the listener's socket
 	hidden   atomic.Pointer[reason.Error] // the listener's wrapper hides its connections
 	doors    []*door
-	ctx      context.Context // ends when they are shut
+	listed   *ledger.Listener // nil unless they are a listener's whose connections are not bare
+	ctx      context.Context  // ends when they are shut
 	shut     context.CancelFunc
 
 	hints       hints
@@ -88,8 +89,13 @@ func (e *Engine) Listen(socket syscall.RawConn, l Listener, s *settings.Settings
 			d.doors = append(d.doors, door)
 		}
 	}
-	if len(d.doors) > 0 {
+	if WhyBare(s) == nil {
 		bubble.Hold()
+		d.listed = &ledger.Listener{Addr: l.Addr()}
+		for _, door := range d.doors {
+			d.listed.Doors = append(d.listed.Doors, door.transport.Kind())
+		}
+		e.Ledger.AddListener(d.listed)
 	}
 	return d
 }
@@ -185,7 +191,8 @@ func (d *Doors) port() uint16 {
 func (d *Doors) Close() { bubble.Avoid(func() { d.engine.do(d.close) }) }
 
 func (d *Doors) close() {
-	if !d.closed && d.listener != nil && len(d.doors) > 0 {
+	if !d.closed && d.listed != nil {
+		d.engine.Ledger.DropListener(d.listed)
 		bubble.Release()
 	}
 	d.closed = true

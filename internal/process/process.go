@@ -16,6 +16,9 @@ import (
 	"github.com/go-rdma/rdma/internal/link/shm"
 	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/status"
+	"github.com/go-rdma/rdma/internal/transport"
 )
 
 var (
@@ -35,6 +38,10 @@ var (
 	}
 	// Dialer dials through it.
 	Dialer = &fallback.Dialer{Engine: Engine}
+
+	// operators answers `rdmanet status`, `drain` and `resume`.
+	operators      = &status.Server{Ledger: ledger.Process, Pinned: Budget, Rings: Rings}
+	startAnswering = sync.OnceFunc(operators.Start)
 )
 
 // limit follows one setting. Its default takes system calls, so that is found only when the
@@ -70,6 +77,12 @@ func Configure(s *settings.Settings) {
 	configureLog(s.Log)
 	pinnedLimit.set(s.PinnedMemory)
 	ringsLimit.set(s.Memory)
+	if s.Unusable != nil {
+		operators.Unusable.Store(s.Unusable)
+	}
+	if sock.Unsupported == nil && s.Transports != transport.SetOf(transport.TCP) {
+		startAnswering()
+	}
 }
 
 // ConfigureBudgets gives them the limits that the next dial would, whatever else is set wrong.

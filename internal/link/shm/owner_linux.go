@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
-	"sync"
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
@@ -45,23 +43,8 @@ func (s *session) checkOwner(c link.Claim) error {
 		return reason.Wrap(reason.OwnerUnknown, "finding the owner of the peer's TCP socket", err)
 	case owner != caller:
 		return reason.New(reason.Untrusted, fmt.Sprintf("user %d is at the door, but user %d has the TCP connection", caller, owner))
-	case owner == unmappedUser():
+	case owner == sock.UnmappedUser():
 		return reason.New(reason.Untrusted, "the peer's user has no id in this user namespace")
 	}
 	return nil
 }
-
-// unmappedUser returns the id that stands for every user whom this namespace
-// has no id for, so that two users with it need not be the same. In a namespace
-// that knows all users it returns an id that nobody has.
-var unmappedUser = sync.OnceValue(func() sock.UID {
-	ids, err := os.ReadFile("/proc/self/uid_map")
-	if err != nil || strings.Join(strings.Fields(string(ids)), " ") == "0 0 4294967295" {
-		return ^sock.UID(0)
-	}
-	overflow := sock.UID(65534)
-	if text, err := os.ReadFile("/proc/sys/kernel/overflowuid"); err == nil {
-		_, _ = fmt.Sscan(string(text), &overflow)
-	}
-	return overflow
-})

@@ -15,25 +15,45 @@ import (
 
 // end is one of a relay's two connections. Its linger time is zero until its
 // outgoing stream is complete and it is closed, so that even the death of the
-// process shows as a reset.
+// process shows as a reset. A Unix socket has no such thing.
 type end struct {
-	conn     rdmanet.Conn
-	socket   *net.TCPConn // under conn, only to be asked about its state
+	conn     stream
+	socket   *net.TCPConn // under conn, only to be asked about its state; nil for a Unix socket
 	complete bool         // closeWrite has succeeded
 
 	writing sync.Mutex
 	taken   error // the reset that a write was told of
 }
 
+// stream is what connections on "tcp" and "unix" have in common.
+type stream interface {
+	net.Conn
+	CloseWrite() error
+}
+
 func newEnd(c net.Conn) *end {
-	e := &end{conn: c.(rdmanet.Conn)} // as is every connection on "tcp"
+	e := &end{conn: c.(stream)}
 	if ours, ok := c.(ringio.Conn); ok {
 		e.socket = ours.Poller().State().Lifeline
 	} else {
-		e.socket = c.(*net.TCPConn)
+		e.socket, _ = c.(*net.TCPConn)
 	}
-	_ = e.conn.SetLinger(0)
+	e.setLinger(0)
 	return e
+}
+
+func (e *end) setLinger(seconds int) {
+	if c, ok := e.conn.(rdmanet.Conn); ok {
+		_ = c.SetLinger(seconds)
+	}
+}
+
+// health is zero for a Unix socket, whose writes have arrived when they return.
+func (e *end) health() (h sock.Health) {
+	if e.socket != nil {
+		h = sock.HealthOf(e.socket)
+	}
+	return h
 }
 
 // read is Read, except that a reset never looks like an end. The kernel tells
@@ -41,7 +61,7 @@ func newEnd(c net.Conn) *end {
 func (e *end) read(p []byte) (int, error) {
 	n, err := e.conn.Read(p)
 	if err == io.EOF {
-		if sock.HealthOf(e.socket).Closed {
+		if e.health().Closed {
 			e.writing.Lock() // no write blocks on a closed socket
 		} else if !e.writing.TryLock() {
 			return n, err
@@ -74,7 +94,7 @@ func (e *end) closeWrite() error {
 // flush waits for what was written to the socket to arrive, since a reset would destroy
 // it. What went by a link has arrived when Write returns.
 func (e *end) flush(limit time.Time) {
-	for pause := time.Millisecond; sock.HealthOf(e.socket).Unacked > 0 && time.Now().Before(limit); pause *= 2 {
+	for pause := time.Millisecond; e.health().Unacked > 0 && time.Now().Before(limit); pause *= 2 {
 		time.Sleep(min(pause, time.Until(limit)))
 	}
 }
@@ -82,7 +102,7 @@ func (e *end) flush(limit time.Time) {
 // close delivers a complete stream, and resets any other.
 func (e *end) close() {
 	if e.complete {
-		_ = e.conn.SetLinger(-1)
+		e.setLinger(-1)
 	}
 	_ = e.conn.Close()
 }

@@ -17,26 +17,37 @@ type Side struct {
 	// Accelerated selects package rdmanet. Otherwise it is package net, which
 	// neither opens a door nor calls one.
 	Accelerated bool
+	// Unix makes Address the path of a Unix socket, or after an @ its abstract name.
+	Unix bool
 }
 
 // String gives the side as the command line has it.
 func (s Side) String() string {
-	if s.Accelerated {
+	switch {
+	case s.Accelerated:
 		return "rdmanet://" + s.Address
+	case s.Unix:
+		return "unix:" + s.Address
 	}
 	return s.Address
 }
 
 func (s Side) listen(ctx context.Context) (net.Listener, error) {
-	if s.Accelerated {
+	switch {
+	case s.Accelerated:
 		return new(rdmanet.ListenConfig).Listen(ctx, "tcp", s.Address)
+	case s.Unix:
+		return listenUnix(s.Address)
 	}
 	return new(net.ListenConfig).Listen(ctx, "tcp", s.Address)
 }
 
 func (s Side) dial(ctx context.Context) (net.Conn, error) {
-	if s.Accelerated {
+	switch {
+	case s.Accelerated:
 		return rdmanet.DialContext(ctx, "tcp", s.Address)
+	case s.Unix:
+		return dialUnix(ctx, s.Address)
 	}
 	return new(net.Dialer).DialContext(ctx, "tcp", s.Address)
 }
@@ -48,7 +59,7 @@ var ErrLoop = errors.New("the target is the forwarder's own address; want anothe
 func (s Side) leadsTo(ctx context.Context, listener net.Addr) bool {
 	own, err := netip.ParseAddrPort(listener.String())
 	host, port, _ := net.SplitHostPort(s.Address)
-	if err != nil || port != strconv.Itoa(int(own.Port())) {
+	if err != nil || s.Unix || port != strconv.Itoa(int(own.Port())) {
 		return false
 	}
 	targets := []netip.Addr{netip.IPv4Unspecified()}
