@@ -34,12 +34,11 @@ const oneSendfile = "wants a single call of sendfile for the whole copy"
 // outcome is how a test has ended.
 type outcome struct{ action, output string }
 
-// runStd runs a package's tests in a network that has only loopback, and returns its bytes too.
-func runStd(t *testing.T, programs, pkg string, env ...string) (outcomes map[string]outcome, byLoopback int) {
+// runTests runs a package's tests in a network that has only loopback, and returns its bytes too.
+func runTests(t *testing.T, dir, program string, env ...string) (outcomes map[string]outcome, byLoopback int) {
 	t.Helper()
 	const script = `ip link set lo up && go tool test2json "$0" -test.short -test.v=test2json -test.timeout=10m; grep lo: /proc/net/dev >&2`
-	dir := filepath.Join(strings.TrimSpace(run(t, ".", "go", "env", "GOROOT").stdout), "src", pkg)
-	r := run(t, dir, append(env, "unshare", "--net", "--map-root-user", "sh", "-c", script, filepath.Join(programs, path.Base(pkg)+".test"))...)
+	r := run(t, dir, append(env, "unshare", "--net", "--map-root-user", "sh", "-c", script, program)...)
 	outcomes = map[string]outcome{}
 	for line := range strings.Lines(r.stdout) {
 		var event struct{ Test, Action, Output string }
@@ -56,6 +55,28 @@ func runStd(t *testing.T, programs, pkg string, env ...string) (outcomes map[str
 	return outcomes, byLoopback
 }
 
+// compare requires each test to pass that has passed for plain Go.
+func compare(t *testing.T, mode string, reference, got map[string]outcome) {
+	t.Helper()
+	passed, wanted := 0, 0
+	for test, want := range reference {
+		top, _, _ := strings.Cut(test, "/")
+		switch {
+		case want.action != "pass", test == "":
+			continue
+		case got[test].action == "pass":
+			passed++
+		case inspecting[top] != "":
+			t.Logf("%s: %s %s", mode, test, inspecting[top])
+		default:
+			t.Errorf("%s: %s ends in %q:\n%s", mode, test, got[test].action, got[test].output)
+		}
+		wanted++
+	}
+	t.Logf("%s: %d of %d tests and subtests pass", mode, passed, wanted)
+	assert.Positive(t, passed)
+}
+
 func TestTheStandardLibrarysTests(t *testing.T) {
 	needFull(t)
 	plain, converted := t.TempDir(), t.TempDir()
@@ -63,26 +84,12 @@ func TestTheStandardLibrarysTests(t *testing.T) {
 	run(t, ".", append([]string{tool(t), "go", "test", "-vet=off", "-c", "-o", converted}, stdPackages...)...)
 	for _, pkg := range stdPackages {
 		t.Run(strings.ReplaceAll(pkg, "/", "-"), func(t *testing.T) {
-			reference, all := runStd(t, plain, pkg)
+			dir, name := filepath.Join(strings.TrimSpace(run(t, ".", "go", "env", "GOROOT").stdout), "src", pkg), path.Base(pkg)+".test"
+			reference, all := runTests(t, dir, filepath.Join(plain, name))
 			for _, mode := range []string{"background", "dial"} {
-				got, byLoopback := runStd(t, converted, pkg, "RDMANET_UPGRADE="+mode)
-				passed, wanted := 0, 0
-				for test, want := range reference {
-					top, _, _ := strings.Cut(test, "/")
-					switch {
-					case want.action != "pass", test == "":
-						continue
-					case got[test].action == "pass":
-						passed++
-					case inspecting[top] != "":
-						t.Logf("%s: %s %s", mode, test, inspecting[top])
-					default:
-						t.Errorf("%s: %s ends in %q:\n%s", mode, test, got[test].action, got[test].output)
-					}
-					wanted++
-				}
-				t.Logf("%s: %d of %d tests and subtests pass; loopback carried %d bytes, and %d for plain Go", mode, passed, wanted, byLoopback, all)
-				assert.Positive(t, passed)
+				got, byLoopback := runTests(t, dir, filepath.Join(converted, name), "RDMANET_UPGRADE="+mode)
+				compare(t, mode, reference, got)
+				t.Logf("%s: loopback carried %d bytes, and %d for plain Go", mode, byLoopback, all)
 				// Most bytes of package net's tests belong to helpers that are given a descriptor.
 				if mode == "dial" && pkg != "net" {
 					assert.Less(t, byLoopback, all*3/4, "bytes go by shared memory")
