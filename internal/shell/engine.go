@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"runtime"
 	"sync"
 	"time"
 
@@ -102,7 +103,26 @@ func (Engine) Listen(socket api.Socket) api.Listener {
 	tcp, _ := socket.(*net.TCPListener)
 	s := shellListener{l: listener.New(tcp, process.Engine, current()), socket: tcp, fd: descriptorOf(tcp)}
 	listeners.Store(s.fd, tcp)
-	return s
+	h := &listenerHandle{shellListener: s}
+	h.cleanup = runtime.AddCleanup(h, func(s shellListener) { go s.Close() }, s)
+	return h
+}
+
+// listenerHandle lets the garbage collector close a listener that is dropped, as it does package
+// net's. The doors refer only to what is behind it.
+type listenerHandle struct {
+	shellListener
+	cleanup runtime.Cleanup
+}
+
+func (h *listenerHandle) Accept() (api.Socket, api.Stream, error) {
+	defer runtime.KeepAlive(h)
+	return parts(h.l.Accept())
+}
+
+func (h *listenerHandle) Close() error {
+	h.cleanup.Stop()
+	return h.shellListener.Close()
 }
 
 type shellListener struct {
@@ -111,8 +131,7 @@ type shellListener struct {
 	fd     int
 }
 
-func (s shellListener) Accept() (api.Socket, api.Stream, error) { return parts(s.l.Accept()) }
-func (s shellListener) SetDeadline(t time.Time) error           { return s.l.SetDeadline(t) }
+func (s shellListener) SetDeadline(t time.Time) error { return s.l.SetDeadline(t) }
 
 func (s shellListener) Close() error {
 	listeners.CompareAndDelete(s.fd, s.socket)

@@ -49,6 +49,7 @@ type session struct {
 	sending  sync.Mutex
 	out      []byte // what the socket has had no room for
 	flushing bool
+	flushNow func(fd uintptr) // made once, since a doorbell must not allocate
 
 	reading  sync.Mutex
 	in       [32 * wire.MessageSize]byte
@@ -72,6 +73,7 @@ func adopt(fd int, identity []byte, rings *budget.Budget) (*link.Session, error)
 func newSession(c socket, r role, identity []byte, rings *budget.Budget) *link.Session {
 	s := &session{socket: c, budget: rings, role: r, inFolder: identity != nil, peer: unix.Ucred{Uid: ^uint32(0)}, files: map[wire.LinkID]*files{}}
 	s.arena.session = s
+	s.flushNow = func(fd uintptr) { s.flushing = !s.flush(fd) }
 	s.raw, _ = c.SyscallConn() // fails for a nil socket only
 	_ = s.raw.Control(func(fd uintptr) {
 		if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
@@ -109,7 +111,7 @@ func (s *session) Send(messages ...wire.Message) {
 	if s.flushing {
 		return
 	}
-	if closed := s.raw.Control(func(fd uintptr) { s.flushing = !s.flush(fd) }); closed != nil {
+	if closed := s.raw.Control(s.flushNow); closed != nil {
 		s.out = nil
 	} else if s.flushing {
 		go s.flushLater()
