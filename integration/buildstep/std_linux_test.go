@@ -26,7 +26,6 @@ var inspecting = map[string]string{
 	"TestSplice":                          "wants package net's own call of splice",
 	"TestBuffers_WriteTo":                 "counts the calls of writev",
 	"TestDialerDualStackFDLeak":           "counts sockets straight after Close, which a lifeline may outlast",
-	"TestLinuxSendfile":                   "looks for sendfile with strace",
 }
 
 const oneSendfile = "wants a single call of sendfile for the whole copy"

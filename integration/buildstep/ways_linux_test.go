@@ -4,6 +4,7 @@ package buildstep
 
 import (
 	"fmt"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -134,12 +135,16 @@ func TestAListenerThatWasHandedOnLeavesItsOwnDialsToTheSuccessor(t *testing.T) {
 	assert.Equal(t, "the successor has accepted\n", run(t, ".", "RDMANET_UPGRADE=dial", convertedWays(t), "handover").stdout)
 }
 
-func TestRDMAEveryWay(t *testing.T) {
+func TestRDMAWays(t *testing.T) {
 	here, there := lab.RDMAHosts(t)
 	const dir, onlyRDMA = "integration/buildstep/" + source, "RDMANET_TRANSPORTS=rdma,tcp"
 	t.Run("cgo", func(t *testing.T) {
 		p := start(t, here, there, lab.Converted(t, dir, "CGO_ENABLED=1"), onlyRDMA)
-		p.checkUpgraded(t, "busy", everyWay...)
+		ways := []string{"Dial", "Listen", "sendfile", "splice", "read", "File", "epoll"}
+		if os.Getenv("RDMANET_TEST_SOAK") != "" {
+			ways = everyWay
+		}
+		p.checkUpgraded(t, "busy", ways...)
 		p.checkOnTCP(t, "File", "epoll")
 	})
 	t.Run("dlopen", func(t *testing.T) {
