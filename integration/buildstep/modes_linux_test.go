@@ -204,17 +204,17 @@ func onPath(t *testing.T, versions ...string) string {
 func TestInstallingAVersion(t *testing.T) {
 	needFull(t)
 	local := strings.TrimSpace(run(t, ".", "GOTOOLCHAIN=local", "go", "env", "GOVERSION").stdout)
-	for name, c := range map[string]struct{ toolchain, language, want string }{
-		"local":  {"auto", "1.24", local},
-		"chosen": {oldest, "1.24", oldest},
-		"needed": {oldest + "+auto", newest[2:], newest},
+	for name, c := range map[string]struct{ toolchain, here, language, want string }{
+		"local":           {"auto", "1.24", "1.24", local},
+		"chosen":          {oldest, "1.24", "1.24", oldest},
+		"needed":          {oldest + "+auto", "1.24", newest[2:], newest},
+		"needed-here-too": {oldest + "+auto", newest[2:], newest[2:], newest},
 	} {
 		t.Run(name, func(t *testing.T) {
 			files, bin := module(t), t.TempDir()
 			files["go.mod"] = strings.Replace(files["go.mod"], "go 1.24", "go "+c.language, 1)
 			env := append(publish(t, "example.com/ways", "v1.0.0", files), onPath(t, oldest, newest), "GOBIN="+bin, "GOTOOLCHAIN="+c.toolchain)
-			// The current module has no say.
-			dir := write(t, t.TempDir(), map[string]string{"go.mod": "module here\n\ngo " + newest[2:] + "\n"})
+			dir := write(t, t.TempDir(), map[string]string{"go.mod": "module here\n\ngo " + c.here + "\n"})
 			run(t, dir, append(env, tool(t), "go", "install", "example.com/ways@latest")...)
 			requireVersion(t, filepath.Join(bin, "ways"), c.want)
 			checkRuns(t, filepath.Join(bin, "ways"))

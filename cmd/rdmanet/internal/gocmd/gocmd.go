@@ -115,14 +115,15 @@ func (c Command) output(args ...string) (stdout, stderr []byte, err error) {
 	return stdout, complaints.Bytes(), err
 }
 
-var switching = regexp.MustCompile(`; switching to (go\S+)`)
+// switching finds the last toolchain that the go command has turned to.
+var switching = regexp.MustCompile(`(?s).*(?:; switching|upgrading toolchain) to (go\S+)`)
 
 // environment asks the toolchain that the command would use.
 func (c Command) environment(line commandLine) (env environment, err error) {
 	if line.versioned != "" {
-		// That depends on the named module, and not on the current one. go chooses it before
-		// it finds fault with a flag.
-		_, said, _ := c.output(line.verb, "-toolchain=?", line.versioned)
+		// That depends on the named module, and in later releases on the current one too. go
+		// chooses it before it finds fault with a flag.
+		_, said, _ := c.with("GODEBUG="+os.Getenv("GODEBUG")+",toolchaintrace=1").output(line.verb, "-toolchain=?", line.versioned)
 		if found := switching.FindSubmatch(said); found != nil {
 			c = c.with("GOTOOLCHAIN=" + string(found[1]))
 		}
