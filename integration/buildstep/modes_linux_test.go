@@ -42,15 +42,17 @@ func TestModes(t *testing.T) {
 		words            []string
 		transports, note string
 	}{
-		"race":        {[]string{"-race"}, withRDMA, ""},
-		"cover":       {[]string{"-cover"}, withRDMA, ""},
-		"coverpkg":    {[]string{"-coverpkg=all"}, withRDMA, ""},
-		"trimpath":    {[]string{"-trimpath"}, withRDMA, ""},
-		"unoptimized": {[]string{"-gcflags=all=-N -l"}, withRDMA, ""},
-		"no-cgo":      {[]string{"CGO_ENABLED=0"}, withoutRDMA, "since cgo is off"},
-		"netgo":       {[]string{"-tags=netgo"}, withoutRDMA, "since it has the tag netgo"},
-		"oldest":      {[]string{"GOTOOLCHAIN=" + oldest}, withRDMA, ""},
-		"newest":      {[]string{"GOTOOLCHAIN=" + newest}, withRDMA, ""},
+		"race":               {[]string{"-race"}, withRDMA, ""},
+		"cover":              {[]string{"-cover"}, withRDMA, ""},
+		"coverpkg":           {[]string{"-coverpkg=all"}, withRDMA, ""},
+		"trimpath":           {[]string{"-trimpath"}, withRDMA, ""},
+		"unoptimized":        {[]string{"-gcflags=all=-N -l"}, withRDMA, ""},
+		"no-cgo":             {[]string{"CGO_ENABLED=0"}, withoutRDMA, "since cgo is off"},
+		"netgo":              {[]string{"-tags=netgo"}, withoutRDMA, "since it has the tag netgo"},
+		"oldest":             {[]string{"GOTOOLCHAIN=" + oldest}, withRDMA, ""},
+		"oldest-unoptimized": {[]string{"GOTOOLCHAIN=" + oldest, "-gcflags=all=-N -l"}, withRDMA, ""},
+		"newest-unoptimized": {[]string{"GOTOOLCHAIN=" + newest, "-gcflags=all=-N -l"}, withRDMA, ""},
+		"newest":             {[]string{"GOTOOLCHAIN=" + newest}, withRDMA, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			program, notes := build(t, source, c.words...)

@@ -44,6 +44,9 @@ var relocate = strings.NewReplacer(
 // puregoSymbols have no package's prefix, so they would clash with a program's own purego.
 var puregoSymbols = regexp.MustCompile(`\b(syscall15X?|callbackasm1?)\b`)
 
+// unneeded are purego's files for other systems. Rewriting them would slow every build.
+var unneeded = regexp.MustCompile(`^(examples|objc)/|_(386|arm|loong64|ppc64le|riscv64|s390x)\.`)
+
 // Without cgo, purego's package fakecgo defines the runtime's hooks, which a program can have
 // only once. The tag ownPurego leaves ours out. Only the linker finds the clash, and it names
 // the two packages, so the name of ours is the remedy.
@@ -75,7 +78,7 @@ func (t tree) addLibrary() error {
 	}
 	if err := eachSource(archive, func(name, text string) {
 		_, versioned, _ := strings.Cut(name, "@")
-		if _, name, _ = strings.Cut(versioned, "/"); !strings.HasPrefix(name, "examples/") && !strings.HasPrefix(name, "objc/") {
+		if _, name, _ = strings.Cut(versioned, "/"); !unneeded.MatchString(name) {
 			name, text = relocatePurego(name, text)
 			t[name] = text
 		}
