@@ -12,7 +12,7 @@ each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
 .PHONY: test test-plain compile-tests test-rdma test-quick test-oldest test-newest pin-newest
 .PHONY: soak soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos
-.PHONY: soak-return soak-crowd soak-setup soak-firewall soak-background soak-suites soak-contract soak-memory
+.PHONY: soak-return soak-crowd soak-setup soak-firewall soak-background soak-suites soak-contract soak-memory soak-buildstep
 .PHONY: check vet lint cross abi light-import
 .NOTPARALLEL:
 
@@ -54,7 +54,7 @@ pin-newest:
 
 # The full-size runs. soak-scale compares times, so it wants a quiet machine.
 soak: soak-schedules soak-cycles soak-scale soak-path soak-differential soak-takeback soak-chaos \
-	soak-return soak-crowd soak-setup soak-firewall soak-background soak-suites soak-contract soak-memory
+	soak-return soak-crowd soak-setup soak-firewall soak-background soak-suites soak-contract soak-memory soak-buildstep
 
 soak-schedules:
 	go test -C integration -count 1 -v ./schedule -schedules 10000
@@ -73,6 +73,10 @@ soak-differential:
 	go test -C integration -count 1 -v -timeout 0 -run 'Reference|PlainPeer' ./differential -programs 5000
 	scripts/soak-differential.sh 1000000
 	RDMANET_TEST_PROGRAMS=2000 go run ./internal/testkit/lab/rxe -v -timeout 12h ./integration/differential
+
+soak-buildstep:
+	go test -C integration -count 1 -v -timeout 0 ./buildstep -full
+	RDMANET_TEST_SOAK=1 go run ./internal/testkit/lab/rxe -v ./integration/buildstep
 
 soak-memory:
 	go test -C integration -count 1 -v -run '^TestMemoryFollows' ./production -trickle 1000

@@ -296,12 +296,12 @@ func TestCaddyBetweenGuests(t *testing.T) {
 	require.NoError(t, err)
 	defer os.RemoveAll(site)
 	run(t, ".", "cp", program, tool(t), write(t, site, map[string]string{"file": string(payload)}))
-	const origin = `cd "$RDMANET_TEST_SITE"; ./caddy file-server --listen 192.0.2.1:8080 2>/dev/null &
+	const origin = `./caddy file-server --listen 192.0.2.1:8080 2>/dev/null &
 		while :; do ./rdmanet status --json $! >next 2>&1; mv next status; sleep 1; done`
-	const proxy = `cd "$RDMANET_TEST_SITE"; ./caddy reverse-proxy --from http://127.0.0.1:8081 --to 192.0.2.1:8080 2>/dev/null &
+	const proxy = `./caddy reverse-proxy --from http://127.0.0.1:8081 --to 192.0.2.1:8080 2>/dev/null &
 		get() { curl --noproxy '*' -fsS --retry 60 --retry-delay 1 --retry-all-errors "http://127.0.0.1:8081/$1" 2>/dev/null; }
 		get status >/dev/null; for i in 1 2 3 4 5 6; do get file | sha256sum; done; sleep 3; get status`
-	r := run(t, "../..", "RDMANET_TEST_SITE="+site, "go", "run", "./internal/testkit/lab/rxe", "-exec", origin, proxy)
+	r := run(t, "../..", "go", "run", "./internal/testkit/lab/rxe", "-exec", "cd "+site+"; "+origin, "cd "+site+"; "+proxy)
 	sums := strings.Repeat(fmt.Sprintf("%x  -\n", sha256.Sum256(payload)), 6)
 	report, intact := strings.CutPrefix(r.stdout, sums)
 	require.True(t, intact, r.stdout)
