@@ -4,11 +4,11 @@ import (
 	"errors"
 	"io"
 	"net"
-	"slices"
 	"syscall"
 
 	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
 )
@@ -22,8 +22,14 @@ func Lifeline(c *Conn) *net.TCPConn { return c.s.lifeline }
 // Pin keeps the stream bare on its lifeline for good, so that others may use that too. It
 // fails if the stream has begun to leave, or has read ahead.
 func Pin(c *Conn, why *reason.Error) (pinned bool) {
-	bubble.Avoid(func() { pinned = !c.s.rd.has(hasAhead) && c.s.member.Pin(why) })
-	return pinned
+	s := c.s
+	if bubble.Avoid(func() { pinned = s.member.Pin(why) }); !pinned {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.pinned = s.pinned || !s.readsAhead && !s.rd.has(hasAhead) && !s.path.Reader.Holds()
+	return s.pinned
 }
 
 // Input is the stream during one call of a raw read's function.
@@ -63,28 +69,32 @@ func (c *Conn) readInPlace(f func(*Input) bool) (done bool, err error) {
 	}
 }
 
-// awaitInput returns once a read would not block. Bytes in a ring stay there.
+// awaitInput returns once a read may not block. It takes no byte of the program's.
 func (s *stream) awaitInput() error {
 	r := &s.rd
 	if r.has(hasAhead) {
 		return nil
 	}
 	ring, _, err := s.next(nil, true)
-	for ring == nil && err == nil && len(r.ahead.data) == 0 {
-		// The lifeline's bytes may be a record alone, which only reading tells.
-		room := slices.Grow(r.ahead.data, minAhead)[:minAhead]
-		var n int
-		ring, n, err = s.next(room, true)
-		r.ahead.data = room[:n]
+	if ring == nil && err == nil {
+		var held bool
+		if s.Apply(func(p *path.Stream) { held = p.Reader.Holds() }); !held && !sock.AwaitInput(s.lifeline) {
+			r.timerFired() // the lifeline's timer may be the first
+		}
 	}
-	defer r.dropAhead(0)
 	if isInterruption(err) {
 		return err
 	}
-	if err != io.EOF {
-		r.ahead.err = err
-	}
+	s.keepError(err)
 	return nil
+}
+
+// keepError leaves the error of a read for the next.
+func (s *stream) keepError(err error) {
+	if r := &s.rd; err != nil && err != io.EOF && !isInterruption(err) {
+		r.ahead.err = err
+		r.dropAhead(0)
+	}
 }
 
 // maxProbe is the longest read that is taken for a pool's test of an idle connection.
@@ -98,7 +108,7 @@ func (in *Input) Receive(p []byte, peek bool) (int, syscall.Errno) {
 	switch {
 	case len(p) == 0:
 		return 0, 0
-	case peek || len(p) <= maxProbe:
+	case peek || len(p) <= maxProbe && r.lease != nil:
 		n, err = s.probe(p)
 		if !peek && n > 0 {
 			r.dropAhead(n)
@@ -116,9 +126,18 @@ func (in *Input) Receive(p []byte, peek bool) (int, syscall.Errno) {
 	return 0, errnoOf(err)
 }
 
-// probe copies what has arrived, and leaves it ahead. It asks the lifeline for news too.
+// probe copies what has arrived, and leaves it in a bare stream's socket, or else ahead. It asks
+// the lifeline for news too.
 func (s *stream) probe(p []byte) (int, error) {
 	a := &s.rd.ahead
+	s.mu.Lock()
+	if pr := &s.path.Reader; pr.State() == path.Bare && !pr.Holds() && !s.rd.has(hasAhead) {
+		defer s.mu.Unlock() // which keeps a marker from being expected meanwhile
+		return sock.PeekNow(s.lifeline, p)
+	}
+	s.readsAhead = true
+	s.mu.Unlock()
+	defer s.endAhead()
 	switch ending, err := s.readAhead(false); {
 	case len(a.data) > 0, err != nil:
 		return copy(p, a.data), err
@@ -130,24 +149,16 @@ func (s *stream) probe(p []byte) (int, error) {
 
 // readNow is a read that does not wait.
 func (s *stream) readNow(p []byte) (total int, err error) {
-	r := &s.rd
-	for more := true; more && total < len(p); {
-		// A buffer that waiting has filled says that the lifeline has more.
-		more = len(r.ahead.data) >= minAhead
+	for r, more := &s.rd, true; more && total < len(p); {
 		ring, n, err := s.next(p[total:], false)
-		if ring != nil {
-			n, more = link.Copy(p[total:], ring[:min(len(ring), r.lease.Chunk)]), true
+		if more = ring != nil; more {
+			n = link.Copy(p[total:], ring[:min(len(ring), r.lease.Chunk)])
 			s.consume(n)
 		}
-		if total += n; err != nil && total == 0 {
+		if total += n; total == 0 {
 			return 0, err
-		} else if err != nil {
-			if err != io.EOF && !isInterruption(err) {
-				r.ahead.err = err
-				r.dropAhead(0)
-			}
-			break
 		}
+		s.keepError(err)
 	}
 	return total, nil
 }
@@ -155,6 +166,11 @@ func (s *stream) readNow(p []byte) (total int, err error) {
 // Show calls f with a socket that stands in for the stream.
 func (in *Input) Show(f func(fd uintptr)) syscall.Errno {
 	c, r := in.c, &in.c.s.rd
+	if !c.s.beginAhead() {
+		socket, _ := c.s.lifeline.SyscallConn() // fails for a nil socket only
+		return errnoOf(socket.Control(f))
+	}
+	defer c.s.endAhead()
 	ending, err := c.s.readAhead(false)
 	if err != nil {
 		return errnoOf(err)

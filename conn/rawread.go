@@ -49,6 +49,20 @@ func (r *reader) dropAhead(n int) {
 	}
 }
 
+// beginAhead reports whether the caller, which has the turn, may read ahead until endAhead.
+func (s *stream) beginAhead() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.readsAhead = !s.pinned
+	return s.readsAhead
+}
+
+func (s *stream) endAhead() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.readsAhead = false
+}
+
 // rawRead calls f at once, and then whenever the stream has something new, until it is done.
 func (c *Conn) rawRead(f func(fd uintptr) bool) error {
 	s, r := c.s, &c.s.rd
@@ -57,6 +71,11 @@ func (c *Conn) rawRead(f func(fd uintptr) bool) error {
 	}
 	r.turn.Lock()
 	defer s.leaveReader()
+	if !s.beginAhead() {
+		socket, _ := s.lifeline.SyscallConn() // fails for a nil socket only
+		return unwrapOp(socket.Read(f))
+	}
+	defer s.endAhead()
 	for first, wait := true, false; ; first = false {
 		ending, err := s.readAhead(wait)
 		if err != nil {

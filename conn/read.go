@@ -404,11 +404,19 @@ func (s *stream) awaitMarker(room []byte, f flags, block bool) {
 	}
 }
 
-// readLoneMarker reads for a program that does not. What is no marker is held for it.
+// readLoneMarker reads for a program that does not. What is plainly no marker stays in the
+// socket, which the program may hand on.
 func (s *stream) readLoneMarker() {
 	for {
+		var next [wire.MarkerSize]byte
+		var n int
+		in := sock.InputOf(s.lifeline)
+		if in.Data { // otherwise a peek could take the socket's error
+			n, _ = sock.PeekNow(s.lifeline, next[:])
+		}
 		s.mu.Lock()
 		pr := &s.path.Reader
+		pr.Glimpse(next[:n])
 		step := pr.Next()
 		var room []byte
 		if pr.State() == path.Expecting && !pr.HasEnded() {
@@ -421,6 +429,9 @@ func (s *stream) readLoneMarker() {
 		}
 		if room == nil {
 			break
+		}
+		if in == (sock.Input{}) {
+			return
 		}
 		if _, done, err := s.readSocket(room, false, false); err != nil {
 			break

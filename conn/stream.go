@@ -50,6 +50,8 @@ type stream struct {
 	mu     sync.Mutex
 	path   path.Stream
 	leases []*lease // the oldest first
+	// A stream that is pinned leaves its input in the socket, so the two exclude each other.
+	pinned, readsAhead bool
 }
 
 // use is what one direction has done with a lease.

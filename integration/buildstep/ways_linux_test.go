@@ -173,3 +173,15 @@ func TestAWrongSettingLeavesConnectionsOnTCP(t *testing.T) {
 		assert.Regexp(t, `^rdmanet: connections stay on TCP: .*RDMANET_MEMORY.*plenty.*\n$`, process.Stderr())
 	}
 }
+
+func TestAwkwardMoments(t *testing.T) {
+	for moment, want := range map[string]string{
+		"during-a-raw-read": "hello world\n", "after-a-peek": "hello hello\n", "beside-an-idle-copy": "hello world\n", "blocking-poll": "1 hello\n",
+	} {
+		assert.Equal(t, want, run(t, ".", plainWays(t), moment).stdout, moment)
+		assert.Equal(t, want, run(t, ".", convertedWays(t), moment).stdout, moment)
+		if moment != "after-a-peek" { // epoll is refused after an upgrade
+			assert.Equal(t, want, run(t, ".", slices.Concat(patient, []string{"RDMANET_UPGRADE=dial", convertedWays(t), moment})...).stdout, moment)
+		}
+	}
+}

@@ -91,6 +91,18 @@ func (r *Reader) Withdrawn() {
 	}
 }
 
+// Glimpse takes the lifeline's next bytes, which stay there, and ends the wait for a marker
+// that they rule out.
+func (r *Reader) Glimpse(next []byte) {
+	n := min(len(next), len(r.hash))
+	if r.state == Expecting && r.offset == r.markerAt && len(r.held) == 0 && !bytes.Equal(next[:n], r.hash[:n]) {
+		r.state = Bare
+	}
+}
+
+// Holds reports whether bytes have been read from the lifeline and not yet taken.
+func (r *Reader) Holds() bool { return len(r.held) > 0 }
+
 // Unsettled breaks a reader whose step is AwaitMarker, and for which neither the rest
 // nor a withdrawal can be expected any more. A lost session alone does not show that:
 // the rest of a true marker still comes on the lifeline.

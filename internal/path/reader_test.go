@@ -213,3 +213,17 @@ func TestSessionCannotUndoAMarker(t *testing.T) {
 	got, _ := readAll(t, &r, nil, 10)
 	assert.Equal(t, "one", string(got))
 }
+
+func TestGlimpseRulesOutAMarkerAndTakesNothing(t *testing.T) {
+	hash := wire.Token{1, 2, 3}
+	for _, test := range []struct {
+		next []byte
+		want State
+	}{{nil, Expecting}, {hash[:2], Expecting}, {append(hash[:], 9), Expecting}, {[]byte{1, 3}, Bare}} {
+		var r Reader
+		require.True(t, r.Expect(0, hash))
+		r.Glimpse(test.next)
+		assert.Equal(t, test.want, r.State(), "%v", test.next)
+		assert.False(t, r.Holds())
+	}
+}

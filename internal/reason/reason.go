@@ -85,7 +85,7 @@ var remedies = map[Code]string{
 	SocketOption: "leave the option out to get a faster transport",
 	SetupFailed:  "if it persists between hosts, test the path with `rping` and compare the MTU of both hosts and the switches",
 	PathFailed:   "check the fabric; connections return to it once it works",
-	Drained:      "run `rdmanet resume PID`, or call rdmanet.Resume",
+	Drained:      "on the side that is drained, run `rdmanet resume PID` or call rdmanet.Resume",
 	Unmanaged:    "make the connection with rdmanet.Dial or rdmanet.Listen",
 	HandedOn:     "nothing is needed; for a faster transport the program must use the connection, and not its descriptor",
 	Setting:      "correct the variable, which `rdmanet doctor` checks, and start the program again",

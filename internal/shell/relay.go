@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-rdma/rdma/internal/bubble"
@@ -18,7 +19,12 @@ import (
 type relay struct {
 	near, far *net.TCPConn
 	sent      chan struct{} // closed when the near end's output has been passed on to its end
+	pending   atomic.Bool   // a part of that output waits
+	passed    atomic.Uint64 // pieces of it so far
 }
+
+// relayBuffer keeps small what only this process can still deliver.
+const relayBuffer = 128 << 10
 
 // relayed has the ends of each relay's stream, by those of its near end.
 var relayed sync.Map
@@ -38,6 +44,7 @@ func (s *stream) startRelay() (err error) {
 			return
 		}
 		r.sent = make(chan struct{})
+		_, _ = r.near.SetWriteBuffer(relayBuffer), r.far.SetReadBuffer(relayBuffer)
 		_ = r.near.SetReadDeadline(s.reading.deadline)
 		_ = r.near.SetWriteDeadline(s.writing.deadline)
 		relayed.Store(sock.Ends(r.near), wire.Ends{Local: sock.AddrPort(s.conn.LocalAddr()), Remote: sock.AddrPort(s.conn.RemoteAddr())})
@@ -88,11 +95,10 @@ func (s *stream) runRelay(r *relay) {
 		}
 	}()
 	s.takeOver(&s.writing)
-	_, err := io.Copy(s.conn, r.far)
-	switch {
+	switch err := s.sendRelayed(r); {
 	case err == nil:
 		_ = s.conn.CloseWrite()
-	case sock.InputOf(r.far).Reset:
+	case sock.InputOf(r.far).Reset || sock.HealthOf(r.far).Closed:
 		_ = s.conn.SetLinger(0)
 	}
 	close(r.sent)
@@ -109,6 +115,29 @@ func (s *stream) runRelay(r *relay) {
 	_ = r.far.Close()
 }
 
+// sendRelayed copies the near end's output. While more of that waits, an exit must reset the
+// connection, or the peer would take a part of the stream for the whole.
+func (s *stream) sendRelayed(r *relay) error {
+	for buffer := make([]byte, relayBuffer); ; {
+		n, err := r.far.Read(buffer)
+		if err == io.EOF {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if !r.pending.Swap(true) {
+			_ = s.conn.SetLinger(0)
+		}
+		if _, err := s.conn.Write(buffer[:n]); err != nil {
+			return err
+		}
+		if r.passed.Add(1); !sock.InputOf(r.far).Data {
+			_ = s.conn.SetLinger(-1)
+			r.pending.Store(false)
+		}
+	}
+}
+
 func isClosed(c <-chan struct{}) bool {
 	select {
 	case <-c:
@@ -120,26 +149,45 @@ func isClosed(c <-chan struct{}) bool {
 
 // takeOver waits for the direction's calls on the connection, and keeps later ones from it.
 func (s *stream) takeOver(d *direction) {
-	d.calls.Lock() // for good
+	// A copy that waits for its source would never end. The connection keeps writes whole itself.
+	if d == &s.reading {
+		d.calls.Lock() // for good
+	}
+	for began := time.Now(); d == &s.writing && !d.calls.TryLock() && time.Since(began) < flushWait; {
+		time.Sleep(time.Millisecond)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	_ = s.applyDeadline(d, time.Time{})
 	d.relayed = true
 }
 
-// flushWait is how long Close waits for the relay to pass the last bytes on. It is in vain
-// while a duplicate is open.
-const flushWait = 50 * time.Millisecond
+// Close waits for the relay to pass the last bytes on: for flushWait, which is in vain while a
+// duplicate is open, and for stallWait after each piece while more are pending.
+const flushWait, stallWait = 50 * time.Millisecond, 2 * time.Second
 
 func (r *relay) closeNear() error {
 	err := r.near.Close()
 	if err == nil {
-		bubble.Avoid(func() {
-			select {
-			case <-r.sent:
-			case <-time.After(flushWait):
-			}
-		})
+		bubble.Avoid(r.flush)
 	}
 	return err
+}
+
+func (r *relay) flush() {
+	const maxPieces = 64 // far more than the relay holds: a duplicate may go on writing for ever
+	first := r.passed.Load()
+	for last, since := first, time.Now(); ; {
+		select {
+		case <-r.sent:
+			return
+		case <-time.After(flushWait):
+		}
+		if passed := r.passed.Load(); passed != last {
+			last, since = passed, time.Now()
+		}
+		if !r.pending.Load() || time.Since(since) > stallWait || last > first+maxPieces {
+			return
+		}
+	}
 }

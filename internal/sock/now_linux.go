@@ -13,8 +13,20 @@ import (
 // The calls here never wait, and take no account of deadlines.
 
 // ReadNow reads what has arrived. It gives zero and no error if nothing has.
-func ReadNow(c *net.TCPConn, p []byte) (n int, err error) {
-	closed := control(c, func(fd int) { n, err = unix.Read(fd, p) })
+func ReadNow(c *net.TCPConn, p []byte) (int, error) {
+	return readWith(c, func(fd int) (int, error) { return unix.Read(fd, p) })
+}
+
+// PeekNow is ReadNow that takes nothing.
+func PeekNow(c *net.TCPConn, p []byte) (int, error) {
+	return readWith(c, func(fd int) (n int, err error) {
+		n, _, err = unix.Recvfrom(fd, p, unix.MSG_PEEK)
+		return n, err
+	})
+}
+
+func readWith(c *net.TCPConn, read func(fd int) (int, error)) (n int, err error) {
+	closed := control(c, func(fd int) { n, err = read(fd) })
 	switch {
 	case errors.Is(err, unix.EAGAIN):
 		return 0, nil

@@ -9,6 +9,9 @@ import "net"
 // ReadNow reads nothing.
 func ReadNow(*net.TCPConn, []byte) (int, error) { return 0, nil }
 
+// PeekNow sees nothing.
+func PeekNow(*net.TCPConn, []byte) (int, error) { return 0, nil }
+
 // WriteNow fails.
 func WriteNow(*net.TCPConn, []byte) (int, error) { return 0, Unsupported }
 

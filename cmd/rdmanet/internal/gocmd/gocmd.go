@@ -92,11 +92,22 @@ func FindGo() (string, error) {
 		target, _ := filepath.EvalSymlinks(path)
 		// A link may lead to another copy of the tool.
 		isCopy := filepath.Base(target) == filepath.Base(self) && filepath.Base(target) != filepath.Base(path)
-		if info, _ := os.Stat(path); !os.SameFile(info, own) && !isCopy {
+		if info, _ := os.Stat(path); !os.SameFile(info, own) && !isCopy && !callsTheTool(path, info) {
 			return path, nil
 		}
 	}
 	return "", errors.New("there is no go command on PATH: install Go 1.24 or later")
+}
+
+var toolCall = regexp.MustCompile(`(?s)^#!.*rdmanet["']? +go\b`)
+
+// callsTheTool reports whether a go command is a script that runs `rdmanet go`.
+func callsTheTool(path string, info os.FileInfo) bool {
+	if info == nil || info.Size() > 64<<10 {
+		return false
+	}
+	text, _ := os.ReadFile(path)
+	return toolCall.Match(text)
 }
 
 func (c Command) with(variables ...string) Command {

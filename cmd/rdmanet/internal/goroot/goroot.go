@@ -13,6 +13,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+	"time"
 )
 
 // originFile names the toolchain that a GOROOT of ours was made from.
@@ -45,8 +47,10 @@ func Make(toolchain, cache string) (string, error) {
 	}
 	root := filepath.Join(cache, fmt.Sprintf("goroot-%x", hash.Sum(nil)[:8]))
 	if Origin(root) == toolchain {
+		_ = os.Chtimes(root, time.Time{}, time.Now())
 		return root, nil
 	}
+	trim(cache)
 
 	if err := os.MkdirAll(cache, 0o777); err != nil {
 		return "", err
@@ -64,6 +68,18 @@ func Make(toolchain, cache string) (string, error) {
 		return "", fmt.Errorf("%w; delete %s", err, root)
 	}
 	return root, nil
+}
+
+// unusedFor is how long the go command keeps what is in its own cache.
+const unusedFor = 5 * 24 * time.Hour
+
+func trim(cache string) {
+	entries, _ := os.ReadDir(cache)
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && !strings.HasPrefix(entry.Name(), "bin-") && time.Since(info.ModTime()) > unusedFor {
+			_ = os.RemoveAll(filepath.Join(cache, entry.Name()))
+		}
+	}
 }
 
 func (t tree) write(toolchain, root string) error {

@@ -73,7 +73,9 @@ func (t tree) addLibrary() error {
 	if err != nil {
 		return err
 	}
-	if err := eachSource(added, func(name, text string) { t[strings.TrimPrefix(name, "_std/")] = text }); err != nil {
+	if err := eachSource(added, func(name, text string) {
+		t[strings.TrimPrefix(name, "_std/")] = constrain(path.Base(name), text, targets)
+	}); err != nil {
 		return err
 	}
 	if err := eachSource(archive, func(name, text string) {

@@ -6,6 +6,7 @@ import (
 	"go/build"
 	"go/parser"
 	"go/token"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
@@ -161,6 +162,18 @@ type UnexpectedError struct{ what string }
 
 func (e *UnexpectedError) Error() string { return e.what }
 
+// targets are the builds that the changes are for. A program that the tool runs inherits its
+// GOROOT, and may build for others.
+const targets = "linux && (amd64 || arm64)"
+
+// constrain adds a condition to a file's build constraint, and keeps its line numbers.
+func constrain(name, text, condition string) string {
+	if own := buildConstraint.FindString(text); own != "" {
+		return strings.Replace(text, own, "//go:build ("+strings.TrimPrefix(own, "//go:build ")+") && "+condition, 1)
+	}
+	return "//go:build " + condition + "\n\n//line " + name + ":1\n" + text
+}
+
 // addPatches adds the changed files of the standard library, and the inner copy of package net.
 func (t tree) addPatches(root string) error {
 	for pkg, edits := range edits {
@@ -168,12 +181,14 @@ func (t tree) addPatches(root string) error {
 		if err != nil {
 			return err
 		}
+		originals := maps.Clone(files)
 		changed, err := files.apply(pkg, edits)
 		if err != nil {
 			return err
 		}
 		for _, name := range changed {
-			t[path.Join(pkg, name)] = files[name]
+			t[path.Join(pkg, name)] = constrain(name, files[name], targets)
+			t[path.Join(pkg, "plain_"+name)] = constrain(name, originals[name], "!("+targets+")")
 		}
 	}
 	inner, err := read(root, "net")

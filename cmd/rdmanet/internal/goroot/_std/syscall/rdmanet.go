@@ -230,18 +230,38 @@ func (c *diverted) poll(e rdmanetEngine) (uintptr, Errno) {
 	set := unsafe.Slice((*pollFd)(c.pointer(0)), uint32(c.args[1]))
 	for i := range set {
 		if sentinel := set[i].Fd; isSentinel(uintptr(sentinel)) {
-			fd, done, err := e.StandIn(int(sentinel))
-			if err != 0 {
-				return 0, err
-			}
-			set[i].Fd = int32(fd)
-			r, err := c.kernel()
-			set[i].Fd = sentinel
-			done()
-			return r, err
+			return c.pollInSlices(e, &set[i].Fd)
 		}
 	}
 	return c.kernel()
+}
+
+// pollInSlices makes a new stand-in every few milliseconds, since one shows only what has arrived.
+//
+//go:nocheckptr
+func (c *diverted) pollInSlices(e rdmanetEngine, entry *int32) (uintptr, Errno) {
+	const slice, forever = 5e6, 1<<63 - 1
+	left := int64(forever)
+	if c.trap != SYS_PPOLL {
+		if milliseconds := int32(c.args[2]); milliseconds >= 0 {
+			left = int64(milliseconds) * 1e6
+		}
+		c.trap, c.args[3], c.pointers[3] = SYS_PPOLL, 0, nil
+	} else if limit := (*Timespec)(c.pointer(2)); limit != nil && limit.Sec < 1<<32 {
+		left = limit.Nano()
+	}
+	for sentinel, limit := *entry, new(Timespec); ; left -= slice {
+		fd, done, err := e.StandIn(int(sentinel))
+		if err != 0 {
+			return 0, err
+		}
+		*entry, *limit, c.pointers[2] = int32(fd), NsecToTimespec(min(left, slice)), unsafe.Pointer(limit)
+		ready, err := c.kernel()
+		*entry = sentinel
+		if done(); ready != 0 || err != 0 || left <= slice {
+			return ready, err
+		}
+	}
 }
 
 // shareRights asks for each descriptor that a message passes.
