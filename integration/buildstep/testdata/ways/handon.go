@@ -17,7 +17,7 @@ func init() {
 	commands["blocking-poll"] = func([]string) { blockingPoll() }
 }
 
-func tcpPair() (dialed, accepted *net.TCPConn) {
+func connected() (dialed, accepted *net.TCPConn) {
 	l := must(net.Listen("tcp", "127.0.0.1:0"))
 	defer l.Close()
 	dialed, accepted = must(net.Dial("tcp", l.Addr().String())).(*net.TCPConn), must(l.Accept()).(*net.TCPConn)
@@ -41,7 +41,7 @@ func receive(c *net.TCPConn, size, flags int, waiting func()) string {
 }
 
 func duringARawRead() {
-	a, b := tcpPair()
+	a, b := connected()
 	waiting, got := make(chan bool, 100), make(chan string)
 	go func() { got <- receive(b, 5, 0, func() { waiting <- true }) }()
 	<-waiting
@@ -51,7 +51,7 @@ func duringARawRead() {
 }
 
 func afterAPeek() {
-	a, b := tcpPair()
+	a, b := connected()
 	must(io.WriteString(a, "hello"))
 	peeked, p := receive(b, 5, unix.MSG_PEEK, func() {}), make([]byte, 5)
 	control(b, func(fd int) {
@@ -62,7 +62,7 @@ func afterAPeek() {
 }
 
 func besideAnIdleCopy() {
-	a, b := tcpPair()
+	a, b := connected()
 	source, feed := io.Pipe()
 	go io.Copy(a, source)
 	must(io.WriteString(feed, "hello "))
@@ -75,7 +75,7 @@ func besideAnIdleCopy() {
 }
 
 func blockingPoll() {
-	a, b := tcpPair()
+	a, b := connected()
 	time.AfterFunc(100*time.Millisecond, func() { must(io.WriteString(a, "hello")) })
 	check(must(b.SyscallConn()).Read(func(fd uintptr) bool {
 		for {
