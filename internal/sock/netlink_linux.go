@@ -46,7 +46,8 @@ func askAll(protocol int, kind, flags uint16, body []byte, room int) ([]syscall.
 
 	buffer, _ := answerBuffers.Get().(*[longAnswer]byte)
 	defer answerBuffers.Put(buffer)
-	buf := append(buffer[:0:room], make([]byte, unix.SizeofNlMsghdr)...)
+	buf := buffer[:unix.SizeofNlMsghdr:room]
+	clear(buf)
 	native.PutUint32(buf, uint32(unix.SizeofNlMsghdr+len(body)))
 	native.PutUint16(buf[4:], kind)
 	native.PutUint16(buf[6:], unix.NLM_F_REQUEST|flags)
