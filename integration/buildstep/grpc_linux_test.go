@@ -13,9 +13,9 @@ import (
 
 const grpcModule = "google.golang.org/grpc@v1.85.0"
 
-// leavesAListener fails gRPC's check for leaked goroutines, since an open listener has doors. That
-// would also switch the check off for later tests.
-const leavesAListener = "GoAwayStreamIDSmallerThanCreatedStreams"
+// These leave a listener or a connection open, for which gRPC's check for leaks finds our
+// goroutines. That would also switch the check off for later tests.
+const untidy = "GoAwayStreamIDSmallerThanCreatedStreams|InvalidStreamIDSmallerThanPrevious"
 
 func TestGRPCsEndToEndTests(t *testing.T) {
 	needFull(t)
@@ -24,7 +24,7 @@ func TestGRPCsEndToEndTests(t *testing.T) {
 	dir, plain, converted := filepath.Join(module.Dir, "test"), filepath.Join(t.TempDir(), "plain"), filepath.Join(t.TempDir(), "converted")
 	run(t, dir, "go", "test", "-vet=off", "-c", "-o", plain)
 	run(t, dir, tool(t), "go", "test", "-vet=off", "-c", "-o", converted)
-	const skip = "SKIP=/" + leavesAListener
+	const skip = "SKIP=/(" + untidy + ")"
 	reference, all := runTests(t, dir, plain, skip)
 	for _, mode := range []string{"background", "dial"} {
 		got, byLoopback := runTests(t, dir, converted, skip, "RDMANET_UPGRADE="+mode)

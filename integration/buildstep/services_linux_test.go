@@ -300,9 +300,9 @@ func TestCaddyBetweenGuests(t *testing.T) {
 		while :; do ./rdmanet status --json $! >next 2>&1; mv next status; sleep 1; done`
 	const proxy = `./caddy reverse-proxy --from http://127.0.0.1:8081 --to 192.0.2.1:8080 2>/dev/null &
 		get() { curl --noproxy '*' -fsS --retry 60 --retry-delay 1 --retry-all-errors "http://127.0.0.1:8081/$1" 2>/dev/null; }
-		get status >/dev/null; for i in 1 2 3 4 5 6; do get file | sha256sum; done; sleep 3; get status`
+		get status >/dev/null; for i in $(seq 24); do get file | sha256sum; done; sleep 3; get status`
 	r := run(t, "../..", "go", "run", "./internal/testkit/lab/rxe", "-exec", "cd "+site+"; "+origin, "cd "+site+"; "+proxy)
-	sums := strings.Repeat(fmt.Sprintf("%x  -\n", sha256.Sum256(payload)), 6)
+	sums := strings.Repeat(fmt.Sprintf("%x  -\n", sha256.Sum256(payload)), 24)
 	report, intact := strings.CutPrefix(r.stdout, sums)
 	require.True(t, intact, r.stdout)
 	requireOffTCP(t, "the origin", parseStatus(t, report), "rdma")
