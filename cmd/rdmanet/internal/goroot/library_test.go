@@ -28,6 +28,7 @@ func contents(t *testing.T, archive []byte) map[string]string {
 
 // Proxies may pack the same files in different ways. Each name has the version.
 func TestPuregoIsTheRequiredModule(t *testing.T) {
+	t.Setenv("GOWORK", "off") // a workspace may choose a newer one
 	text, err := exec.CommandContext(t.Context(), "go", "mod", "download", "-json", "github.com/ebitengine/purego").Output()
 	require.NoError(t, err, "%s", text)
 	var module struct{ Zip string }
