@@ -97,11 +97,12 @@ func (c coverage) add(r *run, before, after rdmanet.Statistics) {
 	}
 }
 
-// check fails a long run that has never met one of the events.
+// check fails a long run that has never met one of the events. With the usual times, as in the
+// guests, few programs last until a return.
 func (c coverage) check(t *testing.T, n network, programs uint64) {
 	for _, event := range slices.Sorted(maps.Keys(c)) {
 		t.Logf("%6d programs had %s", c[event], event)
-		if programs >= 1000 || programs >= 30 && event == "bytes on a link" {
+		if programs >= 1000 && !lab.Emulated() || programs >= 30 && event == "bytes on a link" {
 			assert.NotZero(t, c[event], "no program on %v had %s", n.transport, event)
 		}
 	}
