@@ -19,6 +19,9 @@ import (
 // Lifeline returns the connection's socket.
 func Lifeline(c *Conn) *net.TCPConn { return c.s.lifeline }
 
+// Linger returns the linger time that was last set. The lifeline's may be the writer's own.
+func Linger(c *Conn) int { return int(c.s.linger.Load()) }
+
 // Pin keeps the stream bare on its lifeline for good, so that others may use that too. It
 // fails if the stream has begun to leave, or has read ahead.
 func Pin(c *Conn, why *reason.Error) (pinned bool) {
