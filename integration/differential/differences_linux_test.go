@@ -28,6 +28,15 @@ var differences = []difference{
 			return r.network.transport == rdmanet.RDMA && c.Op.reads() && got.Kind == kindReset && peer.exited && peer.writeTimedOut
 		},
 	},
+	{
+		name:   "interrupted write to a closed peer",
+		reason: "Its record draws the reset that its bytes would on TCP, although it may then count none of them.",
+		returns: func(r *run, c *call, got result) bool {
+			own, peer := r.pair(c.Side)
+			return c.Op.reads() && got.Kind == kindReset && own.got+got.N <= peer.offered() &&
+				(own.shut() && peer.interrupted || peer.shut() && own.interrupted)
+		},
+	},
 }
 
 func (r *run) knownToReturn(c *call, got result) string {

@@ -41,6 +41,7 @@ type end struct {
 	sawReset      bool // a call has returned ECONNRESET
 	broken        bool // a call has shown that no write can succeed
 	writeTimedOut bool // the last write ended so
+	interrupted   bool // a write has failed after it had begun
 
 	// timing says that timing has had a part in where this end's stream stands.
 	timing bool
@@ -103,6 +104,9 @@ func (e *end) offered() int {
 
 func (e *end) finished() bool { return e.writeShut || e.closed }
 
+// shut reports whether the kernel answers input with a reset.
+func (e *end) shut() bool { return e.closed || e.readShut && e.writeShut }
+
 // wants returns how many bytes complete a read.
 func (c *call) wants() int {
 	switch c.Op {
@@ -124,8 +128,7 @@ func (c *call) empty() bool {
 func (m *model) mayReset() bool {
 	return slices.ContainsFunc(sides, func(s side) bool {
 		own, peer := m.pair(s)
-		shut := own.closed || own.readShut && own.writeShut
-		return own.closed && own.lingerZero || shut && peer.offered() > own.got || own.sawReset
+		return own.closed && own.lingerZero || own.shut() && peer.offered() > own.got || own.sawReset
 	})
 }
 
@@ -337,6 +340,7 @@ func (m *model) finish(c *call, r result) string {
 	case c.Op.writes():
 		own.sent += r.N
 		own.writing, own.writeTimedOut = nil, r.Kind == kindTimeout
+		own.interrupted = own.interrupted || r.Kind != kindOK && c.refusal == nil
 	default:
 		return ""
 	}
