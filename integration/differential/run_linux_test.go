@@ -284,7 +284,7 @@ func (r *run) judge(a reply) {
 	fmt.Fprintf(&r.transcript, "        %s = %v\n", r.name(c), got)
 
 	allowed, byReference := r.outcomes(c)
-	exact := byReference && (!c.mayTimeOut || c.refusal != nil) || len(allowed) == 1 && allowed[0].least == allowed[0].most
+	exact := byReference && (!c.mayTimeOut || len(c.refusal) == 1) || len(allowed) == 1 && allowed[0].least == allowed[0].most
 	switch {
 	case got.Wrong != "":
 		r.fail(fmt.Sprintf("%s is wrong", family(c.Op)), "%s: %s", r.name(c), got.Wrong)
