@@ -70,6 +70,53 @@ func TestEveryShapeRunsOnSharedMemory(t *testing.T) {
 	}
 }
 
+func TestBackgroundModeIsMeasuredOnItsLinks(t *testing.T) {
+	r, _ := smoke(t, "-workloads", "^(echo-64B-x64|write-64KiB|grpc-unary|file-4KiB|dial-echo)$", "-contenders", "rdmanet-background")
+	require.Len(t, r.Rows, 5)
+	for _, row := range r.Rows {
+		if row.Workload.Name == "dial-echo" {
+			assert.Equal(t, trial.TCP, row.Label)
+			assert.Zero(t, row.Cost.LinkBytes)
+			continue
+		}
+		assert.Equal(t, trial.SharedMemory, row.Label, row.Workload.Name)
+		if row.Workload.Name != "file-4KiB" {
+			assert.GreaterOrEqual(t, row.Cost.LinkBytes, float64(row.Workload.Size)*float64(row.Workload.Messages), row.Workload.Name)
+		}
+	}
+}
+
+func TestAnyNumberOfCallers(t *testing.T) {
+	r, folder := smoke(t, "-callers", "5,1,5", "-contenders", "rdmanet")
+	var names []trial.WorkloadName
+	for _, row := range r.Rows {
+		names = append(names, row.Workload.Name)
+		assert.Equal(t, trial.SharedMemory, row.Label)
+	}
+	assert.Equal(t, []trial.WorkloadName{"echo-64B", "echo-64B-x5", "grpc-unary", "grpc-unary-x5", "http", "http-x5"}, names)
+	assert.FileExists(t, filepath.Join(folder, "callers-http.svg"))
+}
+
+func TestFilesAndFanOut(t *testing.T) {
+	r, _ := smoke(t, "-workloads", "^(file-256KiB|fanout)$", "-contenders", "rdmanet,tcp")
+	require.Len(t, r.Rows, 4)
+	assert.Equal(t, trial.SharedMemory, r.Rows[0].Label)
+	assert.NotNil(t, r.Rows[0].Costs.CPU.Target)
+	assert.Equal(t, trial.SharedMemory, r.Rows[2].Label)
+	assert.Positive(t, r.Rows[3].Cost.Dials, "net/http keeps only two connections")
+}
+
+func TestPacedLoadsAreSharesOfOneCapacity(t *testing.T) {
+	r, _ := smoke(t, "-workloads", "^paced-grpc-[15]0$", "-contenders", "rdmanet,tcp")
+	require.Len(t, r.Rows, 4)
+	light, onTCP, half := r.Rows[0].Rounds[0], r.Rows[1].Rounds[0], r.Rows[2].Rounds[0]
+	assert.Equal(t, trial.SharedMemory, light.Label)
+	assert.Equal(t, onTCP.Ops, light.Ops, "both have the same schedule")
+	assert.InEpsilon(t, 5, half.Pace.Offered/light.Pace.Offered, 1e-9)
+	assert.Greater(t, light.P50, light.Pace.Lag.P50)
+	assert.NotNil(t, r.Rows[0].Costs.P99.Target)
+}
+
 func TestTheOtherSuitesRunOnSharedMemory(t *testing.T) {
 	r, _ := smoke(t, "-workloads", "^(rma-((puts?|get|tag)-64B|cas)|object-(list|structs-20k)|pgas-((put|get|copy)-64B|ma.*))$",
 		"-contenders", "rdmanet,object,object-tree,arena,gob,protobuf,flatbuffers,raw")
@@ -134,7 +181,7 @@ func TestThroughServe(t *testing.T) {
 		cancel()
 		assert.NoError(t, <-served)
 	}()
-	r, _ := smoke(t, "-peer", (<-address).String(), "-transport", "shm", "-workloads", "^write-64KiB$", "-conditions", "hog")
+	r, _ := smoke(t, "-peer", (<-address).String(), "-transport", "shm", "-workloads", "^write-64KiB$", "-contenders", "rdmanet,tcp", "-conditions", "hog")
 	assert.NotNil(t, r.Peer)
 	require.Len(t, r.Rows, 2)
 	assert.Equal(t, trial.SharedMemory, r.Rows[0].Label)

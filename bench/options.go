@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -45,12 +46,20 @@ type options struct {
 
 func parseOptions(args []string, help io.Writer) (*options, error) {
 	o := &options{
-		workloads: suite.All(), conditions: []trial.Condition{trial.Default},
-		rounds: 5, duration: 500 * time.Millisecond, transport: rdmanet.TCP,
+		conditions: []trial.Condition{trial.Default},
+		rounds:     7, duration: 500 * time.Millisecond, transport: rdmanet.TCP,
 	}
-	contenders := contenderNames(o.workloads)
+	pattern, candidates := regexp.MustCompile(""), suite.All()
+	contenders := contenderNames(candidates)
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
-	flags.Func("workloads", "run the workloads whose names match `regexp` (default all)", o.setWorkloads)
+	flags.Func("workloads", "run the workloads whose names match `regexp` (default all)", func(s string) (err error) {
+		pattern, err = regexp.Compile(s)
+		return err
+	})
+	flags.Func("callers", "run only 64 B echo, gRPC unary and HTTP, with each of a comma `list` of callers", func(s string) (err error) {
+		candidates, err = withCallers(s)
+		return err
+	})
 	flags.Func("contenders", "comma `list` of "+join(contenders)+" (default all that can run)", func(s string) (err error) {
 		o.contenders, err = parseList(s, contenders)
 		return err
@@ -59,7 +68,7 @@ func parseOptions(args []string, help io.Writer) (*options, error) {
 		o.conditions, err = parseList(s, trial.Conditions())
 		return err
 	})
-	flags.Func("rounds", "`number` of trials of each contender (default 5)", o.setRounds)
+	flags.Func("rounds", "`number` of trials of each contender (default 7)", o.setRounds)
 	flags.Func("duration", "measured `time` of a trial (default 500ms)", durationFlag(&o.duration))
 	flags.Func("warmup", "`time` before that (default a fifth of the duration)", durationFlag(&o.warmUp))
 	flags.Func("transport", "`name` of what rdmanet must use: shm or rdma (default shm, and rdma with -peer)", o.setTransport)
@@ -68,6 +77,9 @@ func parseOptions(args []string, help io.Writer) (*options, error) {
 	flags.StringVar(&o.profiles, "cpuprofile", "", "`folder` for a CPU profile of each trial's client and local server")
 	flags.BoolVar(&o.list, "list", false, "list the workloads instead of running them")
 	if err := parseFlags(flags, args, help); err != nil {
+		return nil, err
+	}
+	if err := o.chooseWorkloads(candidates, pattern); err != nil {
 		return nil, err
 	}
 	if o.warmUp == 0 {
@@ -102,21 +114,30 @@ func parseFlags(flags *flag.FlagSet, args []string, help io.Writer) error {
 	return err
 }
 
-func (o *options) setWorkloads(pattern string) error {
-	re, err := regexp.Compile(pattern)
-	if err != nil {
-		return err
+func withCallers(list string) (workloads []trial.Workload, err error) {
+	for word := range strings.SplitSeq(list, ",") {
+		n, err := suite.ParseCallers(strings.TrimSpace(word))
+		if err != nil {
+			return nil, err
+		}
+		workloads = append(workloads, suite.WithCallers(n)...)
 	}
+	slices.SortFunc(workloads, func(a, b trial.Workload) int {
+		return cmp.Or(cmp.Compare(a.Plot.File, b.Plot.File), cmp.Compare(a.Callers, b.Callers))
+	})
+	return slices.CompactFunc(workloads, func(a, b trial.Workload) bool { return a.Name == b.Name }), nil
+}
+
+func (o *options) chooseWorkloads(candidates []trial.Workload, pattern *regexp.Regexp) error {
 	var names []trial.WorkloadName
-	o.workloads = nil
-	for _, w := range suite.All() {
+	for _, w := range candidates {
 		names = append(names, w.Name)
-		if re.MatchString(string(w.Name)) {
+		if pattern.MatchString(string(w.Name)) {
 			o.workloads = append(o.workloads, w)
 		}
 	}
 	if len(o.workloads) == 0 {
-		return fmt.Errorf("it matches none of %s", join(names))
+		return fmt.Errorf("-workloads %q matches none of %s", pattern, join(names))
 	}
 	return nil
 }

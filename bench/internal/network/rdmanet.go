@@ -18,6 +18,17 @@ var RDMANet = Network{Name: "rdmanet", Listen: listen, Dial: dial, Audit: audit}
 // RDMANetToPlain is the library's dialer and package net's listener.
 var RDMANetToPlain = Network{Name: RDMANet.Name, Listen: TCP.Listen, Dial: dialPlain, Audit: TCP.Audit}
 
+// Lenient returns one of the library's networks for short connections, which may take any
+// path. Its label is tcp if no byte has taken a link.
+func Lenient(n Network) Network {
+	return Network{Name: n.Name, Env: n.Env, Listen: listenLeniently, Dial: dialAny, Audit: func(s trial.Setup) (trial.Label, error) {
+		if rdmanet.Stats().Transports[s.Transport].BytesWritten == 0 {
+			return trial.TCP, nil
+		}
+		return linkLabel(s), nil
+	}}
+}
+
 // device is the RDMA device of this process's connections.
 var device atomic.Pointer[string]
 
@@ -30,9 +41,13 @@ func Config(s trial.Setup) rdmanet.Config {
 	return rdmanet.Config{}
 }
 
-func dial(s trial.Setup, server trial.Address) (net.Conn, error) {
+func dialAny(s trial.Setup, server trial.Address) (net.Conn, error) {
 	d := rdmanet.Dialer{Config: Config(s)}
-	c, err := d.Dial("tcp", string(server))
+	return d.Dial("tcp", string(server))
+}
+
+func dial(s trial.Setup, server trial.Address) (net.Conn, error) {
+	c, err := dialAny(s, server)
 	if err != nil {
 		return nil, err
 	}
@@ -43,7 +58,7 @@ func dialPlain(_ trial.Setup, server trial.Address) (net.Conn, error) {
 	return rdmanet.Dial("tcp", string(server))
 }
 
-func listen(s trial.Setup, fail func(error)) (net.Listener, error) {
+func listenAny(s trial.Setup) (net.Listener, error) {
 	lc := rdmanet.ListenConfig{Config: Config(s)}
 	l, err := lc.Listen(context.Background(), "tcp", anyPort(s))
 	if err != nil {
@@ -55,7 +70,23 @@ func listen(s trial.Setup, fail func(error)) (net.Listener, error) {
 			return nil, fmt.Errorf("rdmanet cannot listen on %v: %w", s.Transport, door.Reason)
 		}
 	}
-	return strictListener{l, s.Transport, fail}, nil
+	return l, nil
+}
+
+func listenLeniently(s trial.Setup, _ func(error)) (net.Listener, error) {
+	if s.Transport == rdmanet.RDMA {
+		rdmanet.Observe(func(e rdmanet.Event) {
+			if e.Info.Device != "" {
+				device.Store(new(e.Info.Device))
+			}
+		})
+	}
+	return listenAny(s)
+}
+
+func listen(s trial.Setup, fail func(error)) (net.Listener, error) {
+	l, err := listenAny(s)
+	return strictListener{l, s.Transport, fail}, err
 }
 
 // strictListener fails the trial when it accepts a connection on another transport.
@@ -99,8 +130,15 @@ func audit(s trial.Setup) (trial.Label, error) {
 			return "", fmt.Errorf("%d of rdmanet's connections moved from %v to tcp (%s)", n, s.Transport, code)
 		}
 	}
-	if name := device.Load(); name != nil {
-		return trial.DeviceLabel(*name), nil
+	return linkLabel(s), nil
+}
+
+func linkLabel(s trial.Setup) trial.Label {
+	switch name := device.Load(); {
+	case name != nil:
+		return trial.DeviceLabel(*name)
+	case s.Transport == rdmanet.RDMA:
+		return trial.RDMA
 	}
-	return trial.SharedMemory, nil
+	return trial.SharedMemory
 }

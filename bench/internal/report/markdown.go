@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -19,9 +20,14 @@ func (r *Report) WriteMarkdown(w io.Writer) error {
 	if r.Peer != nil {
 		fmt.Fprintf(&b, "- Server: %v\n", r.Peer)
 	}
-	fmt.Fprintf(&b, "- Medians of %d × %v. A ratio divides rates of the same round (min to max).\n"+
+	ends := "95% interval of the median"
+	if r.Settings.Rounds < stats.MinForInterval {
+		ends = fmt.Sprintf("min to max, since a 95%% interval takes %d rounds", stats.MinForInterval)
+	}
+	fmt.Fprintf(&b, "- Medians of %d × %v. A ratio divides figures of the same round (%s).\n"+
+		"- A target of 1 is met if the interval lies above %v. Other targets, and limits, are for the median.\n"+
 		"- Latency is the whole round trip, payload is that of one direction, and costs are of both processes.\n",
-		r.Settings.Rounds, r.Settings.Duration)
+		r.Settings.Rounds, r.Settings.Duration, ends, tolerated)
 	for _, note := range r.Notes {
 		fmt.Fprintf(&b, "- %s\n", note)
 	}
@@ -31,6 +37,9 @@ func (r *Report) WriteMarkdown(w io.Writer) error {
 			fmt.Fprintf(&b, "\n### Condition: %s\n", condition)
 			figures(rows).write(&b)
 			rivals(rows).write(&b)
+			costs(rows).write(&b)
+			paces(rows).write(&b)
+			paths(rows).write(&b)
 			verbs(rows).write(&b)
 			drifts(rows).write(&b)
 			bystanders(rows).write(&b)
@@ -107,32 +116,70 @@ func drifts(rows []Row) table {
 func bystanders(rows []Row) table {
 	t := table{{"Workload", "Contender", "Timer late: p50, p99", "Plain socket: p50, p99", "Goroutine woken: p50, p99"}}
 	for _, row := range rows {
-		cell := func(pick func(*trial.Bystanders) trial.Wait) string {
-			p50 := stats.Median(collect(row.Rounds, func(r trial.Result) time.Duration { return pick(r.Bystanders).P50 }))
-			p99 := stats.Median(collect(row.Rounds, func(r trial.Result) time.Duration { return pick(r.Bystanders).P99 }))
-			return nanoseconds(float64(p50)) + ", " + nanoseconds(float64(p99))
-		}
 		if row.Rounds[0].Bystanders != nil {
 			t = append(t, []string{
 				string(row.Workload.Name), row.who(),
-				cell(func(b *trial.Bystanders) trial.Wait { return b.Timer }),
-				cell(func(b *trial.Bystanders) trial.Wait { return b.Socket }),
-				cell(func(b *trial.Bystanders) trial.Wait { return b.Goroutine }),
+				row.wait(func(r trial.Result) trial.Wait { return r.Bystanders.Timer }),
+				row.wait(func(r trial.Result) trial.Wait { return r.Bystanders.Socket }),
+				row.wait(func(r trial.Result) trial.Wait { return r.Bystanders.Goroutine }),
 			})
 		}
 	}
 	return t
 }
 
-func (c Comparison) cells() (ratio, target string) {
-	ratio = fmt.Sprintf("%s (%s to %s)", digits(c.Ratio.Median), digits(c.Ratio.Min), digits(c.Ratio.Max))
-	switch {
-	case c.Target == nil:
-		return ratio, ""
-	case c.Target.Met:
-		return ratio, fmt.Sprintf("%.3g met", c.Target.Ratio)
+func costs(rows []Row) table {
+	t := table{{"Workload", "Contender", "p50 × baseline", "Limit", "p99 × baseline", "Limit", "CPU × baseline", "Limit"}}
+	for _, row := range rows {
+		if row.Costs != nil {
+			line := []string{string(row.Workload.Name), row.who()}
+			for _, c := range []Comparison{row.Costs.P50, row.Costs.P99, row.Costs.CPU} {
+				versus, limit := c.cells()
+				line = append(line, versus, limit)
+			}
+			t = append(t, line)
+		}
 	}
-	return ratio, fmt.Sprintf("%.3g MISSED", c.Target.Ratio)
+	return t
+}
+
+func paces(rows []Row) table {
+	t := table{{"Workload", "Contender", "Offered/s", "Done/s", "Pacer late: p50, p99"}}
+	for _, row := range rows {
+		if pace := row.Rounds[0].Pace; pace != nil {
+			t = append(t, []string{
+				string(row.Workload.Name), row.who(), count(pace.Offered), count(row.Rate.Median),
+				row.wait(func(r trial.Result) trial.Wait { return r.Pace.Lag }),
+			})
+		}
+	}
+	return t
+}
+
+func paths(rows []Row) table {
+	t := table{{"Workload", "Contender", "Dials per request", "Bytes on links per request, with headers"}}
+	for _, row := range rows {
+		if row.Workload.Mixed {
+			requests := float64(max(1, row.Workload.Messages/2))
+			t = append(t, []string{string(row.Workload.Name), row.who(), count(row.Cost.Dials / requests), count(row.Cost.LinkBytes / requests)})
+		}
+	}
+	return t
+}
+
+// wait gives the medians over the rounds of a wait's p50 and p99.
+func (row Row) wait(pick func(trial.Result) trial.Wait) string {
+	p50 := stats.Median(collect(row.Rounds, func(r trial.Result) time.Duration { return pick(r).P50 }))
+	p99 := stats.Median(collect(row.Rounds, func(r trial.Result) time.Duration { return pick(r).P99 }))
+	return nanoseconds(float64(p50)) + ", " + nanoseconds(float64(p99))
+}
+
+func (c Comparison) cells() (ratio, target string) {
+	ends := cmp.Or(c.Ratio.Interval, &stats.Interval{Low: c.Ratio.Min, High: c.Ratio.Max})
+	if c.Target != nil {
+		target = fmt.Sprintf("%.3g %s", c.Target.Ratio, c.Target.Verdict)
+	}
+	return fmt.Sprintf("%s (%s to %s)", digits(c.Ratio.Median), digits(ends.Low), digits(ends.High)), target
 }
 
 // table is a line of headings and then lines of cells.

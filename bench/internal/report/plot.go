@@ -18,7 +18,6 @@ import (
 	"gonum.org/v1/plot/vg/vgsvg"
 
 	"github.com/go-rdma/rdma/bench/internal/trial"
-	"github.com/go-rdma/rdma/internal/settings"
 )
 
 const plotWidth, plotHeight, margin vg.Length = 480, 300, 8
@@ -33,6 +32,8 @@ var looks = []struct {
 	{color.RGBA{0x00, 0x9e, 0x73, 0xff}, draw.PyramidGlyph{}},
 	{color.RGBA{0xcc, 0x79, 0xa7, 0xff}, draw.CrossGlyph{}},
 	{color.RGBA{0xe6, 0x9f, 0x00, 0xff}, draw.RingGlyph{}},
+	{color.RGBA{0x56, 0xb4, 0xe9, 0xff}, draw.SquareGlyph{}},
+	{color.RGBA{0x00, 0x00, 0x00, 0xff}, draw.TriangleGlyph{}},
 }
 
 // chart is a plot under one condition.
@@ -42,7 +43,7 @@ type chart struct {
 }
 
 // WritePlots writes an SVG file for each plot and condition that was run at two
-// sizes or more.
+// sizes or numbers of callers, or more.
 func (r *Report) WritePlots(folder string) error {
 	charts := make(map[chart][]Row)
 	for _, row := range r.Rows {
@@ -51,8 +52,8 @@ func (r *Report) WritePlots(folder string) error {
 		}
 	}
 	for c, rows := range charts {
-		slices.SortStableFunc(rows, func(a, b Row) int { return cmp.Compare(a.Workload.Size, b.Workload.Size) })
-		if rows[0].Workload.Size == rows[len(rows)-1].Workload.Size {
+		slices.SortStableFunc(rows, func(a, b Row) int { return cmp.Compare(c.tick(a).Value, c.tick(b).Value) })
+		if c.tick(rows[0]) == c.tick(rows[len(rows)-1]) {
 			continue
 		}
 		if c.condition != trial.Default {
@@ -85,34 +86,38 @@ func save(p *plot.Plot, file string) error {
 	return os.WriteFile(file, bytes.ReplaceAll(svg.Bytes(), []byte(family), []byte(family+",Arial,sans-serif")), 0o666)
 }
 
-// draw plots rows that are sorted by size, on logarithmic axes.
+// draw plots rows that are sorted by their ticks, on logarithmic axes.
 func (c chart) draw(rows []Row) (*plot.Plot, error) {
 	p := plot.New()
 	p.Title.Text, p.X.Label.Text = c.Title, "Message size"
 	value, unit := Row.bytesPerSecond, bandwidth
-	if c.Axis == trial.TimePerOp {
+	switch c.Axis {
+	case trial.RateOverCallers:
+		p.X.Label.Text = "Callers"
+		value, unit = func(row Row) float64 { return row.Rate.Median }, perSecond
+	case trial.TimePerOp:
 		value, unit = func(row Row) float64 { return 1e9 / row.Rate.Median }, nanoseconds
 	}
 	for _, style := range []*draw.TextStyle{&p.Title.TextStyle, &p.X.Label.TextStyle, &p.X.Tick.Label, &p.Y.Tick.Label, &p.Legend.TextStyle} {
 		style.Font = font.Font{Typeface: "Liberation", Variant: "Sans", Size: 10}
 	}
 	p.Title.TextStyle.Font.Size, p.Title.Padding = 12, 6
-	// Both kinds of line rise to the right, which leaves this corner free.
+	// All kinds of line rise to the right, which leaves this corner free.
 	p.Legend.Top, p.Legend.Left, p.Legend.XOffs, p.Legend.Padding = true, true, 10, 3
 	grid := plotter.NewGrid()
 	grid.Vertical.Color, grid.Horizontal.Color = color.Gray{Y: 0xe4}, color.Gray{Y: 0xe4}
 	p.Add(grid)
 
 	var names []string
-	var sizes plot.ConstantTicks
+	var ticks plot.ConstantTicks
 	points := make(map[string]plotter.XYs)
 	for _, row := range rows {
-		name, size := row.who(), row.Workload.Size
+		name, tick := row.who(), c.tick(row)
 		if points[name] == nil {
 			names = append(names, name)
 		}
-		points[name] = append(points[name], plotter.XY{X: float64(size), Y: value(row)})
-		sizes = append(sizes, sizeTick(size))
+		points[name] = append(points[name], plotter.XY{X: tick.Value, Y: value(row)})
+		ticks = append(ticks, tick)
 	}
 	for i, name := range names {
 		line, marks, err := plotter.NewLinePoints(points[name])
@@ -125,7 +130,7 @@ func (c chart) draw(rows []Row) (*plot.Plot, error) {
 		p.Legend.Add(name, line, marks)
 	}
 
-	p.X.Scale, p.X.Tick.Marker = plot.LogScale{}, slices.Compact(sizes)
+	p.X.Scale, p.X.Tick.Marker = plot.LogScale{}, slices.Compact(ticks)
 	low, high := int(math.Floor(math.Log10(p.Y.Min))), int(math.Floor(math.Log10(p.Y.Max)))+1
 	var decades plot.ConstantTicks
 	for power := low; power <= high; power++ {
@@ -135,6 +140,10 @@ func (c chart) draw(rows []Row) (*plot.Plot, error) {
 	return p, nil
 }
 
-func sizeTick(size settings.Size) plot.Tick {
-	return plot.Tick{Value: float64(size), Label: size.String()}
+// tick returns a row's place on the horizontal axis.
+func (c chart) tick(row Row) plot.Tick {
+	if c.Axis == trial.RateOverCallers {
+		return plot.Tick{Value: float64(row.Workload.Callers), Label: fmt.Sprint(row.Workload.Callers)}
+	}
+	return plot.Tick{Value: float64(row.Workload.Size), Label: row.Workload.Size.String()}
 }

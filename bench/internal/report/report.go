@@ -54,6 +54,8 @@ type Row struct {
 	// contenders that have a target or are outside programs.
 	Baseline *Comparison  `json:"baseline,omitempty"`
 	Rivals   []Comparison `json:"rivals,omitempty"`
+	// Costs compares with the baseline too, in a workload that has limits.
+	Costs *Costs `json:"costs,omitempty"`
 
 	Rounds []trial.Result `json:"rounds"`
 }
@@ -62,6 +64,8 @@ type Row struct {
 type Cost struct {
 	CPUNanoseconds float64 `json:"cpuNs"`
 	Allocations    float64 `json:"allocations"`
+	Dials          float64 `json:"dials,omitzero"`
+	LinkBytes      float64 `json:"linkBytes,omitzero"`
 }
 
 // Verbs is the work that both processes give their RDMA devices.
@@ -72,41 +76,13 @@ type Verbs struct {
 	WakeUps      float64 `json:"wakeUps"`
 }
 
-// Comparison is a rate as a multiple of a rival's in the same round.
-type Comparison struct {
-	Rival  trial.ContenderName `json:"rival"`
-	Ratio  stats.Spread        `json:"ratio"`
-	Target *Target             `json:"target,omitempty"`
-}
-
-// Target is the least that the median ratio should be.
-type Target struct {
-	Ratio float64 `json:"ratio"`
-	Met   bool    `json:"met"`
-}
-
 // Add sums up a heat.
 func (r *Report) Add(heat runner.Heat) {
 	w := heat.Workload
 	for _, c := range w.Contenders {
 		row := summarize(w, heat.Results[c.Name])
 		row.Condition, row.Contender = heat.Condition, c.Name
-		for _, rival := range w.Contenders {
-			if rival.Name == c.Name {
-				continue
-			}
-			versus := Comparison{Rival: rival.Name, Ratio: stats.Ratios(rates(row.Rounds), rates(heat.Results[rival.Name]))}
-			subject := c.Name == w.Subject
-			if least := w.Target(rival.Name, r.Settings.Transport, heat.Condition); subject && least > 0 {
-				versus.Target = &Target{least, versus.Ratio.Median >= least}
-			}
-			switch {
-			case rival.Name == w.Baseline:
-				row.Baseline = &versus
-			case versus.Target != nil || subject && rival.MinCount > 0:
-				row.Rivals = append(row.Rivals, versus)
-			}
-		}
+		row.compare(heat, r.Settings.Transport)
 		r.Rows = append(r.Rows, row)
 	}
 }
@@ -127,6 +103,8 @@ func summarize(w trial.Workload, rounds []trial.Result) Row {
 	row.Cost = &Cost{
 		CPUNanoseconds: perOp(func(u *trial.Usage) uint64 { return uint64(u.CPU) }),
 		Allocations:    perOp(func(u *trial.Usage) uint64 { return u.Allocations }),
+		Dials:          perOp(func(u *trial.Usage) uint64 { return u.Dials }),
+		LinkBytes:      perOp(func(u *trial.Usage) uint64 { return u.LinkBytes }),
 	}
 	verbs := Verbs{
 		Calls:        perOp(func(u *trial.Usage) uint64 { return u.VerbsCalls }),

@@ -28,6 +28,8 @@ var withoutZeros = strings.NewReplacer(".00 ", " ", ".0 ", " ").Replace
 
 func count(v float64) string { return scaled(v, "", " k", " M", " G") }
 
+func perSecond(v float64) string { return scaled(v, " /s", " k/s", " M/s", " G/s") }
+
 // nanoseconds gives a time, or nothing for zero, which stands for unknown.
 func nanoseconds(v float64) string {
 	if v == 0 {

@@ -27,6 +27,7 @@ type entry struct {
 	contender trial.Contender
 	condition trial.Condition
 	count     uint64
+	rate      float64 // that a paced workload offers
 }
 
 // calibrate finds how many operations fill a trial, for a contender that has to
@@ -71,6 +72,7 @@ func (e *entry) play(ctx context.Context, round uint) (trial.Result, error) {
 
 	job := e.job(worker.Client, round)
 	job.Server, job.WarmUp, job.Duration = listening.Address, e.plan.WarmUp, e.plan.Duration
+	job.Rate, job.Seed = e.rate, uint64(round)
 	client, _, err := host.Run(ctx, host.Local{}, job)
 	if err != nil {
 		return trial.Result{}, errors.Join(err, complaint(server))

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/bench/internal/host"
+	"github.com/go-rdma/rdma/bench/internal/stats"
 	"github.com/go-rdma/rdma/bench/internal/trial"
 	"github.com/go-rdma/rdma/bench/internal/worker"
 )
@@ -43,10 +44,11 @@ type Heat struct {
 func (p *Plan) Run(ctx context.Context) ([]Heat, error) {
 	var heats []Heat
 	for _, condition := range p.Conditions {
+		capacities := make(map[trial.WorkloadName]float64)
 		for _, w := range p.Workloads {
 			fmt.Fprintf(p.Progress, "[%d/%d] %s, %s\n", len(heats)+1, len(p.Conditions)*len(p.Workloads), w.Name, condition)
 			heat := Heat{w, condition, make(map[trial.ContenderName][]trial.Result)}
-			if err := p.runHeat(ctx, heat); err != nil {
+			if err := p.runHeat(ctx, heat, capacities); err != nil {
 				return heats, fmt.Errorf("%s, %s: %w", w.Name, condition, err)
 			}
 			heats = append(heats, heat)
@@ -55,7 +57,7 @@ func (p *Plan) Run(ctx context.Context) ([]Heat, error) {
 	return heats, nil
 }
 
-func (p *Plan) runHeat(ctx context.Context, heat Heat) error {
+func (p *Plan) runHeat(ctx context.Context, heat Heat, capacities map[trial.WorkloadName]float64) error {
 	if heat.Condition == trial.Hog {
 		hosts := []host.Host{host.Local{}}
 		if p.Route.Remote {
@@ -70,9 +72,18 @@ func (p *Plan) runHeat(ctx context.Context, heat Heat) error {
 		}
 	}
 
+	load := heat.Workload.Load
+	if load.Share > 0 && capacities[load.Capacity] == 0 {
+		capacity, err := p.capacity(ctx, heat)
+		if err != nil {
+			return fmt.Errorf("the capacity of %s: %w", heat.Workload.Baseline, err)
+		}
+		capacities[load.Capacity] = capacity
+	}
+
 	var entries []*entry
 	for _, c := range heat.Workload.Contenders {
-		e := &entry{plan: p, workload: heat.Workload.Name, contender: c, condition: heat.Condition}
+		e := &entry{plan: p, workload: heat.Workload.Name, contender: c, condition: heat.Condition, rate: load.Share * capacities[load.Capacity]}
 		if err := e.calibrate(ctx); err != nil {
 			return fmt.Errorf("%s: %w", c.Name, err)
 		}
@@ -94,4 +105,19 @@ func (p *Plan) runHeat(ctx context.Context, heat Heat) error {
 		fmt.Fprintln(p.Progress)
 	}
 	return nil
+}
+
+// capacity returns the baseline's median rate when its callers do not pause.
+func (p *Plan) capacity(ctx context.Context, heat Heat) (float64, error) {
+	e := &entry{plan: p, workload: heat.Workload.Name, contender: trial.Contender{Name: heat.Workload.Baseline}, condition: heat.Condition}
+	rates := make([]float64, p.Rounds)
+	for round := range p.Rounds {
+		result, err := e.run(ctx, round)
+		if err != nil {
+			return 0, err
+		}
+		rates[round] = result.Rate()
+	}
+	fmt.Fprintf(p.Progress, "  capacity of %s: %.0f/s\n", e.contender.Name, stats.Median(rates))
+	return stats.Median(rates), nil
 }

@@ -29,5 +29,17 @@ func TestPercentile(t *testing.T) {
 
 func TestRatiosAreTakenWithinARound(t *testing.T) {
 	// The ratio of the medians would be 4.
-	assert.Equal(t, Spread{Median: 2, Min: 1, Max: 8}, Ratios([]float64{10, 40, 80}, []float64{10, 20, 10}))
+	assert.Equal(t, Ratio{Spread: Spread{Median: 2, Min: 1, Max: 8}}, Ratios([]float64{10, 40, 80}, []float64{10, 20, 10}))
+}
+
+func TestTheIntervalHasTheSignTestsRanks(t *testing.T) {
+	for n, want := range map[int]*Interval{
+		MinForInterval - 1: nil, MinForInterval: {1, 6}, 8: {1, 8}, 9: {2, 8}, 15: {4, 12}, 20: {6, 15}, 100: {40, 61}, 2000: {956, 1045},
+	} {
+		var ranks, ones []float64
+		for i := range n {
+			ranks, ones = append(ranks, float64(n-i)), append(ones, 1)
+		}
+		assert.Equal(t, want, Ratios(ranks, ones).Interval, n)
+	}
 }

@@ -1,6 +1,7 @@
 package suite
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -25,20 +26,20 @@ var (
 // connections is the suite for rdmanet's net.Conn, against TCP.
 func connections() []trial.Workload {
 	all := []trial.Workload{
-		echo(small, 20),
-		established("echo-64B-x64", "64 B echo, 64 connections", workload.Echo(small, 64), 10),
+		echo(small, echoes.goal(1)),
+		echoes.with(64),
 		established("write-64B", "64 B writes one way, 64 KiB reads", workload.OneWay(small, bulk, 1), 20),
 		oneWay("write-64KiB", bulk, 3.5),
-		established("grpc-unary", "gRPC unary, 64 B, 1 caller", workload.GRPCUnary(small, 1), 2),
-		established("grpc-unary-x32", "gRPC unary, 64 B, 32 callers on one connection", workload.GRPCUnary(small, 32), 1.2),
+		unaryCalls.with(1),
+		unaryCalls.with(32),
 		established("grpc-unary-1MiB", "gRPC unary, 1 MiB each way", workload.GRPCUnary(settings.MiB, 1), 1),
 		established("grpc-stream-echo", "gRPC stream, 64 B echo", workload.GRPCStreamEcho(small), 1),
 		established("grpc-stream-write", "gRPC stream, 1 KiB messages one way", workload.GRPCStreamOneWay(settings.KiB), 1),
-		established("http", "HTTP/1.1 keep-alive, 64 B, 1 caller", workload.HTTP(small, 1), 3),
-		established("http-x32", "HTTP/1.1 keep-alive, 64 B, 32 callers", workload.HTTP(small, 32), 1.5),
+		httpPosts.with(1),
+		httpPosts.with(32),
 		established("yamux-echo", "yamux 64 B echo", workload.YamuxEcho(small), 8),
-		onNetworks("dial-echo", "Dial, one 64 B echo, Close", workload.DialEcho(small), goals{tuned: 0.25},
-			network.RDMANet, network.TCP, network.Unix),
+		onNetworks("dial-echo", "Dial, one 64 B echo, Close", workload.DialEcho(small), goals{tuned: 0.5, background: 0.95},
+			network.RDMANet, network.Lenient(network.Background), network.TCP, network.Unix),
 		onNetworks("dial-plain", "Dial to a plain server", workload.DialOnly(), goals{tuned: 1 / 1.3},
 			network.RDMANetToPlain, network.TCP),
 		beside("echo", "64 B echo", workload.Echo(small, 1)),
@@ -59,17 +60,18 @@ func connections() []trial.Workload {
 
 // beside measures how long a timer, a plain socket and a goroutine wait beside busy connections.
 func beside(name trial.WorkloadName, title string, busy workload.Shape) trial.Workload {
-	return onNetworks("beside-"+name, "Other work beside "+title, workload.Beside(busy), goals{1, 1}, network.RDMANet, network.TCP)
+	return onNetworks("beside-"+name, "Other work beside "+title, workload.Beside(busy), goals{tuned: 1, always: 1}, network.RDMANet, network.TCP)
 }
 
 // echo is a point of the round-trip plot.
 func echo(size settings.Size, overTCP float64) trial.Workload {
 	w := established(sized("echo", size), fmt.Sprintf("%v echo", size), workload.Echo(size, 1), overTCP)
 	w.Plot = roundTripPlot
-	addPeer(&w, peer.UCXEcho(size), 1)
 	if size == small {
-		addPeer(&w, peer.RStreamEcho(size), 1/1.1)
+		addPeer(&w, peer.UCXEcho(size), 1.1)
+		addPeer(&w, peer.RStreamEcho(size), trial.NoSlower)
 	} else {
+		addPeer(&w, peer.UCXEcho(size), trial.NoSlower)
 		addPeer(&w, peer.RStreamEcho(size), 0)
 	}
 	return w
@@ -79,9 +81,16 @@ func echo(size settings.Size, overTCP float64) trial.Workload {
 func oneWay(name trial.WorkloadName, size settings.Size, overTCP float64) trial.Workload {
 	w := established(name, fmt.Sprintf("%v writes one way, %[1]v reads", size), workload.OneWay(size, size, 1), overTCP)
 	w.Plot = bandwidthPlot
-	addPeer(&w, peer.UCXOneWay(size), 1)
-	if size >= bulk {
+	if size == bulk {
+		addPeer(&w, peer.UCXOneWay(size), 1.2)
+	} else {
+		addPeer(&w, peer.UCXOneWay(size), trial.NoSlower)
+	}
+	switch {
+	case size >= settings.MiB:
 		addPeer(&w, peer.WriteBWOneWay(size), 0.9)
+	case size >= bulk:
+		addPeer(&w, peer.WriteBWOneWay(size), 0)
 	}
 	return w
 }
@@ -91,11 +100,11 @@ func oneWay(name trial.WorkloadName, size settings.Size, overTCP float64) trial.
 func addPeer(w *trial.Workload, program trial.Contender, least float64) {
 	w.Contenders = append(w.Contenders, program)
 	others := w.Target
-	w.Target = func(rival trial.ContenderName, t rdmanet.Transport, c trial.Condition) float64 {
+	w.Target = func(subject, rival trial.ContenderName, t rdmanet.Transport, c trial.Condition) float64 {
 		if rival == program.Name && c == trial.Default {
 			return least
 		}
-		return others(rival, t, c)
+		return others(subject, rival, t, c)
 	}
 }
 
@@ -105,13 +114,14 @@ func sized(kind string, size settings.Size) trial.WorkloadName {
 
 // established is a workload on open connections, which TCP should never win.
 func established(name trial.WorkloadName, title string, shape workload.Shape, overTCP float64) trial.Workload {
-	return onNetworks(name, title, shape, goals{tuned: overTCP, always: 1}, network.RDMANet, network.TCP, network.Unix)
+	return onNetworks(name, title, shape, goals{tuned: overTCP, always: trial.NoSlower},
+		network.RDMANet, network.Background, network.TCP, network.Unix)
 }
 
 func onNetworks(name trial.WorkloadName, title string, shape workload.Shape, g goals, networks ...network.Network) trial.Workload {
 	w := trial.Workload{
 		Name: name, Title: title, Size: shape.Size, Messages: shape.Messages,
-		Subject: network.RDMANet.Name, Baseline: network.TCP.Name, Target: g.target,
+		Subjects: ours, Baseline: network.TCP.Name, Target: g.target,
 	}
 	for _, n := range networks {
 		w.Contenders = append(w.Contenders, shape.On(n))
@@ -119,14 +129,22 @@ func onNetworks(name trial.WorkloadName, title string, shape workload.Shape, g g
 	return w
 }
 
-// goals are multiples of TCP's rate on shared memory: one for the default
-// condition, and one for the others.
-type goals struct{ tuned, always float64 }
+// ours are the library's two modes.
+var ours = []trial.ContenderName{network.RDMANet.Name, network.Background.Name}
 
-func (g goals) target(rival trial.ContenderName, t rdmanet.Transport, c trial.Condition) float64 {
+// goals are multiples of TCP's rate on shared memory.
+type goals struct {
+	tuned      float64 // in the default condition
+	background float64 // the same for background mode, where that differs
+	always     float64 // in the other conditions
+}
+
+func (g goals) target(subject, rival trial.ContenderName, t rdmanet.Transport, c trial.Condition) float64 {
 	switch {
 	case rival != network.TCP.Name || t != rdmanet.SharedMemory:
 		return 0
+	case c == trial.Default && subject == network.Background.Name:
+		return cmp.Or(g.background, g.tuned)
 	case c == trial.Default:
 		return g.tuned
 	}

@@ -17,14 +17,14 @@ type entrant struct {
 
 // contest runs all entrants on rdmanet. Rates are divided by that of gob.
 func contest(name trial.WorkloadName, title string, entrants ...entrant) trial.Workload {
-	w := trial.Workload{Name: "object-" + name, Title: title, Subject: entrants[0].name, Baseline: "gob"}
+	w := trial.Workload{Name: "object-" + name, Title: title, Subjects: []trial.ContenderName{entrants[0].name}, Baseline: "gob"}
 	least := map[trial.ContenderName]float64{}
 	for _, e := range entrants {
 		c := workload.Value(e.codec).On(network.RDMANet)
 		c.Name, least[e.name] = e.name, e.least
 		w.Contenders = append(w.Contenders, c)
 	}
-	w.Target = func(rival trial.ContenderName, t rdmanet.Transport, c trial.Condition) float64 {
+	w.Target = func(_, rival trial.ContenderName, t rdmanet.Transport, c trial.Condition) float64 {
 		if t != rdmanet.SharedMemory || c != trial.Default {
 			return 0
 		}

@@ -14,7 +14,7 @@ import (
 func globalMemory() (all []trial.Workload) {
 	add := func(name trial.WorkloadName, title string, size settings.Size, work workload.Global) *trial.Workload {
 		all = append(all, trial.Workload{
-			Name: "pgas-" + name, Title: "pgas " + title, Size: size, Subject: network.RDMANet.Name, Baseline: network.TCP.Name, Target: goals{}.target,
+			Name: "pgas-" + name, Title: "pgas " + title, Size: size, Subjects: ours, Baseline: network.TCP.Name, Target: goals{}.target,
 			Contenders: []trial.Contender{work.On(network.RDMANet.Name, false), work.On(network.TCP.Name, true)},
 		})
 		return &all[len(all)-1]
@@ -30,7 +30,7 @@ func globalMemory() (all []trial.Workload) {
 	add("map-reinsert", "map delete and store", 0, workload.GlobalMap(workload.MapReinsert))
 
 	detour := trial.Workload{
-		Name: "pgas-copy-to-put", Title: "pgas 64 B third-party copy against a put, on TCP", Size: small, Subject: "tcp-copy", Baseline: "tcp-put",
+		Name: "pgas-copy-to-put", Title: "pgas 64 B third-party copy against a put, on TCP", Size: small, Subjects: []trial.ContenderName{"tcp-copy"}, Baseline: "tcp-put",
 		Target: goals{}.target, Contenders: []trial.Contender{workload.GlobalCopy(small).On("tcp-copy", true)},
 	}
 	addPeer(&detour, workload.GlobalPut(small).On("tcp-put", true), 1.0/3)

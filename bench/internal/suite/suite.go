@@ -5,18 +5,25 @@ package suite
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/go-rdma/rdma/bench/internal/trial"
 )
 
 // All returns the workloads of every suite.
 func All() []trial.Workload {
-	return slices.Concat(connections(), oneSided(), typedVerbs(), objects(), globalMemory())
+	return slices.Concat(connections(), services(), oneSided(), typedVerbs(), objects(), globalMemory())
 }
 
 // Find returns one contender of one workload.
 func Find(workload trial.WorkloadName, contender trial.ContenderName) (trial.Contender, error) {
-	for _, w := range All() {
+	all := All()
+	if _, suffix, ok := strings.Cut(string(workload), callersMark); ok {
+		if n, err := ParseCallers(suffix); err == nil {
+			all = append(all, WithCallers(n)...)
+		}
+	}
+	for _, w := range all {
 		for _, c := range w.Contenders {
 			if w.Name == workload && c.Name == contender {
 				return c, nil

@@ -56,6 +56,6 @@ func onWays(name trial.WorkloadName, title string, shape verbsload.Shape, caller
 	for _, way := range ways {
 		w.Contenders = append(w.Contenders, shape.On(way, callers))
 	}
-	w.Subject, w.Baseline = w.Contenders[0].Name, w.Contenders[0].Name
+	w.Subjects, w.Baseline = []trial.ContenderName{w.Contenders[0].Name}, w.Contenders[0].Name
 	return w
 }

@@ -3,6 +3,7 @@
 package trial
 
 import (
+	"fmt"
 	"net/netip"
 	"time"
 
@@ -24,20 +25,44 @@ type Workload struct {
 	Size settings.Size `json:"messageBytes"`
 	// Messages is how many messages an operation has, both ways together.
 	Messages uint `json:"messagesPerOp"`
+	// Callers is set where the workload is a point of a plot over them.
+	Callers uint `json:"-"`
+	// Mixed says that the library chooses which bytes take a link, so the report tells.
+	Mixed bool `json:"-"`
+	// Load is set for a paced workload.
+	Load Load `json:"-"`
 	// Plot is where the workload is a point, if anywhere.
 	Plot Plot `json:"-"`
 
 	Contenders []Contender `json:"-"`
-	// Subject is the contender that the targets are for, and Baseline the one
+	// Subjects are the contenders that the targets are for, and Baseline the one
 	// that every rate is divided by.
-	Subject  ContenderName `json:"subject"`
-	Baseline ContenderName `json:"baseline"`
-	// Target returns the least that the subject's rate should be as a multiple
+	Subjects []ContenderName `json:"subjects"`
+	Baseline ContenderName   `json:"baseline"`
+	// Target returns the least that a subject's rate should be as a multiple
 	// of a rival's, or zero for no target.
-	Target func(rival ContenderName, t rdmanet.Transport, c Condition) float64 `json:"-"`
+	Target func(subject, rival ContenderName, t rdmanet.Transport, c Condition) float64 `json:"-"`
+	// Limits are set where the rate alone does not tell how good a contender is.
+	Limits Limits `json:"-"`
 }
 
-// Plot is a chart over message size.
+// NoSlower is the target that the ratio's 95% interval decides: that must exclude a loss of 10%.
+// Any other target is for the median.
+const NoSlower = 1
+
+// Load is the rate at which a paced workload's operations fall due.
+type Load struct {
+	// Capacity names the baseline's rate when it is not paced. Workloads that differ only in
+	// their Share have the same name here, and a run measures it once for each condition.
+	Capacity WorkloadName
+	Share    float64
+}
+
+// Limits are the most that a subject's figures on shared memory should be, as multiples of
+// the baseline's. Zero is no limit.
+type Limits struct{ P50, P99, CPU float64 }
+
+// Plot is a chart over message size, or over callers.
 type Plot struct {
 	File, Title string
 	Axis        Axis
@@ -50,6 +75,7 @@ type Axis uint8
 const (
 	TimePerOp Axis = iota + 1
 	Bandwidth
+	RateOverCallers
 )
 
 // Contender is one way to do a workload. Serve and Connect run in processes of
@@ -64,10 +90,15 @@ type Contender struct {
 	// Setup.Count operations, at least this many, and gets no warm-up.
 	MinCount uint64
 
+	// Env is set in both processes before they begin.
+	Env map[string]string
+
 	// Serve starts the server, which calls fail if it sees something wrong.
 	Serve func(s Setup, fail func(error)) (Address, error)
 	// Connect makes a client of the server.
 	Connect func(s Setup, server Address) (Client, error)
+	// Ready says why the client's warm-up must go on. It may be nil.
+	Ready func(Setup) error
 	// Audit runs in both processes after the measurement. It returns what
 	// carried the data, or an error if that is not what was asked for.
 	Audit func(Setup) (Label, error)
@@ -75,6 +106,22 @@ type Contender struct {
 
 // RunsOn reports whether the contender can run on a route.
 func (c Contender) RunsOn(r Route) bool { return c.Suits == nil || c.Suits(r) }
+
+// WarmUntil repeats work, at least once, until ready returns nil.
+func WarmUntil(ready, work func() error) error {
+	const limit = 30 * time.Second
+	for start := time.Now(); ; {
+		if err := work(); err != nil {
+			return err
+		}
+		switch err := ready(); {
+		case err == nil:
+			return nil
+		case time.Since(start) > limit:
+			return fmt.Errorf("after a warm-up of %v: %w", limit, err)
+		}
+	}
+}
 
 // Address is where a server listens, in the form that its client needs.
 type Address string
@@ -114,6 +161,16 @@ type Timing struct {
 	Late  time.Duration `json:"lateP50Ns,omitzero"`
 	// Bystanders is nil unless the workload measures them.
 	Bystanders *Bystanders `json:"bystanders,omitempty"`
+	// Pace is nil unless the workload is paced.
+	Pace *Pace `json:"pace,omitempty"`
+}
+
+// Pace describes a paced load.
+type Pace struct {
+	Offered float64 `json:"offeredPerSecond"`
+	// Lag is how long after its due time an operation was handed to the callers. It is a
+	// part of the latency.
+	Lag Wait `json:"lag"`
 }
 
 // Bystanders is how long other parts of the client's process wait beside the workload.

@@ -6,6 +6,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/go-rdma/rdma/bench/internal/load"
 	"github.com/go-rdma/rdma/bench/internal/suite"
 	"github.com/go-rdma/rdma/bench/internal/trial"
 )
@@ -53,15 +54,49 @@ func (w *worker) prepare() (reply Reply, err error) {
 	if w.contender, err = suite.Find(w.job.Workload, w.job.Contender); err != nil {
 		return reply, err
 	}
+	for name, value := range w.contender.Env {
+		if err := os.Setenv(name, value); err != nil {
+			return reply, err
+		}
+	}
 	if w.job.Role == Server {
 		reply.Address, err = w.contender.Serve(w.job.Setup, w.fail)
 		return reply, err
 	}
 	w.client, err = w.contender.Connect(w.job.Setup, w.job.Server)
 	if err == nil && w.contender.MinCount == 0 {
-		_, err = w.client.Run(w.job.WarmUp)
+		err = w.warmUp()
+	}
+	if err == nil && w.job.Rate > 0 {
+		err = w.pace()
 	}
 	return reply, err
+}
+
+// warmUp ends with a stretch on the path that will be measured.
+func (w *worker) warmUp() error {
+	stretch := func() error {
+		_, err := w.client.Run(w.job.WarmUp)
+		return err
+	}
+	if ready := w.contender.Ready; ready != nil {
+		if err := trial.WarmUntil(func() error { return ready(w.job.Setup) }, stretch); err != nil {
+			return err
+		}
+	}
+	return stretch()
+}
+
+// pace puts the client, whose connections are now open, on a schedule and warms it up to that.
+func (w *worker) pace() (err error) {
+	callers, ok := w.client.(*load.Callers)
+	if !ok {
+		return fmt.Errorf("%s cannot be paced", w.job.Workload)
+	}
+	if w.client, err = callers.Paced(w.job.Rate, w.job.Seed); err == nil {
+		_, err = w.client.Run(w.job.WarmUp)
+	}
+	return err
 }
 
 func (w *worker) take(step Step) (reply Reply, err error) {

@@ -9,7 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/go-rdma/rdma/bench/internal/trial"
+	"github.com/go-rdma/rdma/bench/internal/workload"
 	"github.com/go-rdma/rdma/internal/process"
+	"github.com/go-rdma/rdma/rdmanet"
 )
 
 // meter finds what the process spends between start and stop.
@@ -27,17 +29,26 @@ func (m *meter) start(profile string) (err error) {
 			return err
 		}
 	}
+	linked := linkBytes()
 	m.before, err = usage()
+	m.before.LinkBytes = linked
 	return err
 }
 
 func (m *meter) stop() (trial.Usage, error) {
 	after, err := usage()
+	after.LinkBytes = linkBytes()
 	if err == nil && m.profile != nil {
 		pprof.StopCPUProfile()
 		err = m.profile.Close()
 	}
 	return after.Since(m.before), err
+}
+
+// linkBytes allocates and visits every connection, so it is called outside the readings of usage.
+func linkBytes() uint64 {
+	totals := rdmanet.Stats().Transports
+	return totals[rdmanet.SharedMemory].BytesWritten + totals[rdmanet.RDMA].BytesWritten
 }
 
 func usage() (trial.Usage, error) {
@@ -49,6 +60,7 @@ func usage() (trial.Usage, error) {
 	return trial.Usage{
 		CPU:          time.Duration(cpu.Nano()),
 		Allocations:  memory.Mallocs,
+		Dials:        workload.Dials.Load(),
 		VerbsCalls:   verbs.NativeCalls,
 		WorkRequests: verbs.WorkRequests,
 		Completions:  verbs.Completions,

@@ -40,6 +40,9 @@ type Job struct {
 	// Server, WarmUp and Duration are for a client.
 	Server           trial.Address
 	WarmUp, Duration time.Duration
+	// Rate paces a client to so many operations a second, on the schedule that Seed picks.
+	Rate float64
+	Seed uint64
 	// Profile is the file for a CPU profile of the measurement, if any.
 	Profile string
 }

@@ -6,13 +6,12 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
-	"slices"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/go-rdma/rdma/bench/internal/stats"
+	"github.com/go-rdma/rdma/bench/internal/load"
 	"github.com/go-rdma/rdma/bench/internal/trial"
 )
 
@@ -102,7 +101,7 @@ func (b *bystanders) Run(d time.Duration) (trial.Timing, error) {
 	err = errors.Join(err, group.Wait())
 	b.waits.Store(false)
 	b.woken = make(chan time.Time, 1)
-	timing.Bystanders = &trial.Bystanders{Timer: waitOf(timer), Socket: waitOf(socket), Goroutine: waitOf(goroutine)}
+	timing.Bystanders = &trial.Bystanders{Timer: load.WaitOf(timer), Socket: load.WaitOf(socket), Goroutine: load.WaitOf(goroutine)}
 	return timing, err
 }
 
@@ -112,12 +111,4 @@ func sleep() time.Duration {
 	d, began := 100*time.Microsecond+rand.N(400*time.Microsecond), time.Now()
 	time.Sleep(d)
 	return time.Since(began) - d
-}
-
-func waitOf(samples []time.Duration) trial.Wait {
-	if len(samples) == 0 {
-		return trial.Wait{}
-	}
-	slices.Sort(samples)
-	return trial.Wait{P50: stats.Percentile(samples, 50), P99: stats.Percentile(samples, 99)}
 }

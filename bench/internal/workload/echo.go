@@ -15,7 +15,8 @@ import (
 func Echo(size settings.Size, connections uint) Shape {
 	return Shape{
 		Size: size, Messages: 2,
-		serve: each(func(c net.Conn) error { return echo(c, size) }),
+		serve:    each(func(c net.Conn) error { return echo(c, size) }),
+		exercise: func(c net.Conn) error { return newPinger(c, size).Call() },
 		connect: func(dial dialFunc) (trial.Client, error) {
 			return load.New(connections, func() (load.Caller, error) {
 				c, err := dial()

@@ -1,8 +1,10 @@
 package workload
 
 import (
+	"bufio"
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -19,42 +21,83 @@ import (
 func HTTP(size settings.Size, callers uint) Shape {
 	return Shape{
 		Size: size, Messages: 2,
-		serve: func(l net.Listener) error {
-			return http.Serve(l, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-				body := make([]byte, size)
-				if _, err := io.ReadFull(r.Body, body); err != nil {
-					http.Error(w, err.Error(), http.StatusBadRequest)
-					return
-				}
-				w.Header().Set("Content-Type", binaryType)
-				_, _ = w.Write(body)
-			}))
+		serve: func(l net.Listener) error { return http.Serve(l, echoHandler(size)) },
+		exercise: func(c net.Conn) error {
+			return (&poster{client: &http.Client{Transport: onConn{c}}, url: benchURL, messages: payload.New(size)}).Call()
 		},
 		connect: func(dial dialFunc) (trial.Client, error) {
-			client := &http.Client{Transport: &http.Transport{
-				DialContext:         func(context.Context, string, string) (net.Conn, error) { return dial() },
-				MaxConnsPerHost:     int(callers),
-				MaxIdleConnsPerHost: int(callers),
-			}}
+			client, err := keepAlive(dial, callers)
+			if err != nil {
+				return nil, err
+			}
 			return load.New(callers, func() (load.Caller, error) {
-				p := &poster{client: client, messages: payload.New(size)}
-				return p, nil
+				return &poster{client: client, url: benchURL, messages: payload.New(size)}, nil
 			})
 		},
 	}
 }
 
-const binaryType = "application/octet-stream"
+func echoHandler(size settings.Size) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		body := make([]byte, size)
+		if _, err := io.ReadFull(r.Body, body); err != nil {
+			http.Error(w, err.Error(), http.StatusBadRequest)
+			return
+		}
+		w.Header().Set("Content-Type", binaryType)
+		_, _ = w.Write(body)
+	}
+}
+
+// keepAlive returns a client for benchURL that keeps a connection for each caller. They are
+// dialed now and one by one, so that no dial falls into the measurement.
+func keepAlive(dial dialFunc, callers uint) (*http.Client, error) {
+	unused := make(chan net.Conn, callers)
+	defer close(unused)
+	for range callers {
+		c, err := dial()
+		if err != nil {
+			return nil, err
+		}
+		unused <- c
+	}
+	return &http.Client{Transport: &http.Transport{
+		DialContext: func(context.Context, string, string) (net.Conn, error) {
+			if c, ok := <-unused; ok {
+				return c, nil
+			}
+			return nil, errors.New("a keep-alive connection was lost")
+		},
+		MaxConnsPerHost:     int(callers),
+		MaxIdleConnsPerHost: int(callers),
+	}}, nil
+}
+
+// onConn makes requests on one connection, and leaves it open.
+type onConn struct{ net.Conn }
+
+func (c onConn) RoundTrip(r *http.Request) (*http.Response, error) {
+	if err := r.Write(c.Conn); err != nil {
+		return nil, err
+	}
+	return http.ReadResponse(bufio.NewReader(c.Conn), r)
+}
+
+const (
+	benchURL   = "http://bench/"
+	binaryType = "application/octet-stream"
+)
 
 type poster struct {
 	client   *http.Client
+	url      string
 	messages *payload.Sequence
 	answer   bytes.Buffer
 }
 
 func (p *poster) Call() error {
 	m := p.messages.Next()
-	response, err := p.client.Post("http://bench/", binaryType, bytes.NewReader(m))
+	response, err := p.client.Post(p.url, binaryType, bytes.NewReader(m))
 	if err != nil {
 		return err
 	}

@@ -18,6 +18,8 @@ type Shape struct {
 
 	serve   func(net.Listener) error
 	connect func(dialFunc) (trial.Client, error)
+	// exercise makes one exchange on a new connection, in a shape that may have many. It may be nil.
+	exercise func(net.Conn) error
 }
 
 type dialFunc func() (net.Conn, error)
@@ -27,6 +29,8 @@ func (s Shape) On(n network.Network) trial.Contender {
 	return trial.Contender{
 		Name:  n.Name,
 		Suits: n.Suits,
+		Env:   n.Env,
+		Ready: n.Ready,
 		Audit: n.Audit,
 		Serve: func(setup trial.Setup, fail func(error)) (trial.Address, error) {
 			l, err := n.Listen(setup, fail)
@@ -37,9 +41,19 @@ func (s Shape) On(n network.Network) trial.Contender {
 			return trial.Address(l.Addr().String()), nil
 		},
 		Connect: func(setup trial.Setup, server trial.Address) (trial.Client, error) {
-			return s.connect(func() (net.Conn, error) { return n.Dial(setup, server) })
+			return s.connect(func() (net.Conn, error) { return s.open(n, setup, server) })
 		},
 	}
+}
+
+// open dials, and exercises the connection until n is ready. Among a thousand that share
+// a warm-up, some would never be busy enough to get a link.
+func (s Shape) open(n network.Network, setup trial.Setup, server trial.Address) (net.Conn, error) {
+	c, err := n.Dial(setup, server)
+	if s.exercise != nil && n.Ready != nil && err == nil {
+		err = trial.WarmUntil(func() error { return n.Ready(setup) }, func() error { return s.exercise(c) })
+	}
+	return c, err
 }
 
 // each returns a server that handles every connection in a goroutine, and stops
