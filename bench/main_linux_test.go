@@ -140,7 +140,37 @@ func TestBystandersAreMeasured(t *testing.T) {
 
 func TestConditions(t *testing.T) {
 	r, _ := smoke(t, "-workloads", "^echo-64B$", "-contenders", "rdmanet,unix", "-conditions", "all")
-	assert.Len(t, r.Rows, 2*len(trial.Conditions()))
+	assert.Len(t, r.Rows, 2*(len(trial.Conditions())-1), "all but quota")
+}
+
+func TestAQuotaIsRefusedInAPlainFolder(t *testing.T) {
+	folder := t.TempDir()
+	args := []string{"-workloads", "^echo-64B$", "-contenders", "tcp", "-conditions", "quota", "-cgroup", folder}
+	assert.ErrorContains(t, run(t.Context(), args, io.Discard, io.Discard), "cannot make a control group with a CPU quota in "+folder)
+	assert.NoError(t, os.Remove(folder), "nothing is left in it")
+}
+
+func TestRDMAAQuotaHoldsBothProcessesBack(t *testing.T) {
+	guest, _ := lab.Guests(t) // only a guest's own kernel is given control groups
+	mount := t.TempDir()
+	guest.Change(t, fmt.Sprintf("mount -t cgroup2 none %s && echo +cpu >%[1]s/cgroup.subtree_control", mount), "umount "+mount)
+	r, _ := smoke(t, "-workloads", "^echo-64B$", "-contenders", "rdmanet", "-conditions", "quota", "-cgroup", mount, "-duration", "1s")
+	result := r.Rows[0].Rounds[0]
+	assert.Equal(t, trial.SharedMemory, result.Label)
+	assert.Less(t, result.Usage.CPU, result.Elapsed*3/4)
+	left, _ := filepath.Glob(filepath.Join(mount, "rdmanet-bench*"))
+	assert.Empty(t, left)
+}
+
+func TestTheCeilingAndATwin(t *testing.T) {
+	r, _ := smoke(t, "-workloads", "^http-x32$", "-contenders", "rdmanet,tcp,bufconn", "-twin", "rdmanet")
+	require.Len(t, r.Rows, 4)
+	ours, ceiling, twin := r.Rows[0], r.Rows[2], r.Rows[3]
+	assert.Equal(t, trial.OneProcess, ceiling.Label)
+	assert.Equal(t, &ceiling.Baseline.Ratio, ours.Ceiling)
+	assert.Equal(t, trial.SharedMemory, twin.Label)
+	require.Len(t, ours.Rivals, 1)
+	assert.Equal(t, trial.ContenderName("rdmanet-twin"), ours.Rivals[0].Rival)
 }
 
 func TestContendersRotate(t *testing.T) {

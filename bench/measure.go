@@ -29,8 +29,8 @@ func measure(ctx context.Context, args []string, stdout, stderr io.Writer) error
 	}
 	plan := &runner.Plan{
 		Conditions: o.conditions, Rounds: o.rounds, WarmUp: o.warmUp, Duration: o.duration,
-		Route:    trial.Route{Transport: o.transport, Remote: o.peer != ""},
-		Profiles: o.profiles, Progress: stderr,
+		Route:  trial.Route{Transport: o.transport, Remote: o.peer != ""},
+		Cgroup: o.cgroup, Profiles: o.profiles, Progress: stderr,
 	}
 	r := &report.Report{
 		Command: commandLine(args), Started: time.Now().UTC().Truncate(time.Second), Machine: trial.ThisMachine(),
@@ -38,6 +38,19 @@ func measure(ctx context.Context, args []string, stdout, stderr io.Writer) error
 	}
 	if err := arrange(ctx, o, plan, r); err != nil {
 		return err
+	}
+	if o.twin != "" {
+		if err := addCopy(plan, o.twin, o.twin+"-twin", ""); err != nil {
+			return fmt.Errorf("-twin: %w", err)
+		}
+	}
+	if o.release != "" {
+		remove, err := addRelease(ctx, plan, o.release)
+		if err != nil {
+			return err
+		}
+		defer remove()
+		r.Notes = append(r.Notes, fmt.Sprintf("The contender release is the same workload on the library of %s.", o.release))
 	}
 	if o.profiles != "" {
 		r.Notes = append(r.Notes, "The figures include the profiler's time and allocations.")

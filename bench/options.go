@@ -40,6 +40,9 @@ type options struct {
 	warmUp, duration time.Duration
 	transport        rdmanet.Transport // TCP until it is chosen
 	peer             string
+	release          string
+	twin             trial.ContenderName
+	cgroup           string
 	out, profiles    string
 	list             bool
 }
@@ -51,6 +54,7 @@ func parseOptions(args []string, help io.Writer) (*options, error) {
 	}
 	pattern, candidates := regexp.MustCompile(""), suite.All()
 	contenders := contenderNames(candidates)
+	quotaNamed := false
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.Func("workloads", "run the workloads whose names match `regexp` (default all)", func(s string) (err error) {
 		pattern, err = regexp.Compile(s)
@@ -64,8 +68,9 @@ func parseOptions(args []string, help io.Writer) (*options, error) {
 		o.contenders, err = parseList(s, contenders)
 		return err
 	})
-	flags.Func("conditions", "comma `list` of "+join(trial.Conditions())+", or all (default default)", func(s string) (err error) {
+	flags.Func("conditions", "comma `list` of "+join(trial.Conditions())+", or all, which has quota only with -cgroup (default default)", func(s string) (err error) {
 		o.conditions, err = parseList(s, trial.Conditions())
+		quotaNamed = strings.Contains(strings.ToLower(s), string(trial.Quota))
 		return err
 	})
 	flags.Func("rounds", "`number` of trials of each contender (default 7)", o.setRounds)
@@ -73,6 +78,9 @@ func parseOptions(args []string, help io.Writer) (*options, error) {
 	flags.Func("warmup", "`time` before that (default a fifth of the duration)", durationFlag(&o.warmUp))
 	flags.Func("transport", "`name` of what rdmanet must use: shm or rdma (default shm, and rdma with -peer)", o.setTransport)
 	flags.StringVar(&o.peer, "peer", "", "`host[:port]` that runs \"bench serve\"")
+	flags.StringVar(&o.release, "release", "", "add the contender release: rdmanet with the library of a Git `revision`")
+	flags.StringVar((*string)(&o.twin), "twin", "", "run the contender of this `name` against itself too, which shows the noise")
+	flags.StringVar(&o.cgroup, "cgroup", "", "`folder` of cgroup version 2 in which the condition quota may make a control group")
 	flags.StringVar(&o.out, "out", "", "`folder` for results.md, results.json and the SVG plots")
 	flags.StringVar(&o.profiles, "cpuprofile", "", "`folder` for a CPU profile of each trial's client and local server")
 	flags.BoolVar(&o.list, "list", false, "list the workloads instead of running them")
@@ -81,6 +89,14 @@ func parseOptions(args []string, help io.Writer) (*options, error) {
 	}
 	if err := o.chooseWorkloads(candidates, pattern); err != nil {
 		return nil, err
+	}
+	switch {
+	case o.peer != "" && (o.release != "" || o.cgroup != "" || quotaNamed):
+		return nil, errors.New("-release, -cgroup and the condition quota run on one host only, so leave -peer out")
+	case o.cgroup == "" && quotaNamed:
+		return nil, errors.New("the condition quota needs -cgroup, with a folder of cgroup version 2 in which it may make a control group")
+	case o.cgroup == "":
+		o.conditions = slices.DeleteFunc(o.conditions, func(c trial.Condition) bool { return c == trial.Quota })
 	}
 	if o.warmUp == 0 {
 		o.warmUp = o.duration / 5

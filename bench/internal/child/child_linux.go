@@ -3,6 +3,7 @@ package child
 
 import (
 	"errors"
+	"os"
 	"os/exec"
 	"runtime"
 	"syscall"
@@ -11,12 +12,20 @@ import (
 )
 
 // Start starts cmd. If cores is not zero, it may use only the first so many of
-// this process's cores.
+// this process's cores. If group is not empty, it starts in that control group.
 //
 // The kernel kills the child when the parent ends in any way. Its own process
 // group keeps Ctrl-C from it, so that the parent alone reports the interruption.
-func Start(cmd *exec.Cmd, cores uint) error {
+func Start(cmd *exec.Cmd, cores uint, group string) error {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+	if group != "" {
+		folder, err := os.Open(group)
+		if err != nil {
+			return err
+		}
+		defer folder.Close()
+		cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(folder.Fd())
+	}
 	if cores == 0 {
 		return cmd.Start()
 	}

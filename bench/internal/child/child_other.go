@@ -10,7 +10,7 @@ import (
 var errSystem = errors.New("the benchmark runs on Linux only")
 
 // Start fails, since there is nothing but TCP to measure here.
-func Start(*exec.Cmd, uint) error { return errSystem }
+func Start(*exec.Cmd, uint, string) error { return errSystem }
 
 // Cores fails as Start does.
 func Cores() ([]int, error) { return nil, errSystem }

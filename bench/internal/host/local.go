@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"os"
@@ -13,15 +14,20 @@ import (
 )
 
 // Local is this machine.
-type Local struct{}
+type Local struct {
+	// Program is the workers' executable, by default this one.
+	Program string
+	// Group is the folder of their control group, if they get one.
+	Group string
+}
 
 // Start implements Host.
-func (Local) Start(ctx context.Context, c trial.Condition) (io.ReadWriteCloser, error) {
+func (l Local) Start(ctx context.Context, c trial.Condition) (io.ReadWriteCloser, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
-	cmd := exec.CommandContext(ctx, self, worker.Argument)
+	cmd := exec.CommandContext(ctx, cmp.Or(l.Program, self), worker.Argument)
 	cmd.Stderr = os.Stderr
 	var cores uint
 	switch c {
@@ -39,7 +45,7 @@ func (Local) Start(ctx context.Context, c trial.Condition) (io.ReadWriteCloser, 
 	if p.Reader, err = cmd.StdoutPipe(); err != nil {
 		return nil, err
 	}
-	if err := child.Start(cmd, cores); err != nil {
+	if err := child.Start(cmd, cores, l.Group); err != nil {
 		return nil, err
 	}
 	return p, nil

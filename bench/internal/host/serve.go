@@ -100,6 +100,9 @@ func admit(asked worker.Job, local netip.Addr) (worker.Job, error) {
 	if !slices.Contains(trial.Conditions(), asked.Condition) {
 		return worker.Job{}, fmt.Errorf("condition %q is not one of %q", asked.Condition, trial.Conditions())
 	}
+	if asked.Condition == trial.Quota {
+		return worker.Job{}, fmt.Errorf("condition %s does not run between two hosts", trial.Quota)
+	}
 	job := worker.Job{Role: asked.Role, Condition: asked.Condition}
 	if job.Role == worker.Hog || job.Role == worker.Surveyor {
 		return job, nil

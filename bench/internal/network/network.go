@@ -13,13 +13,15 @@ import (
 // Network is a way to listen and dial. Its connections are never wrapped, since
 // stacks treat some types specially. Fields that trial.Contender has too mean the same.
 type Network struct {
-	Name   trial.ContenderName
-	Suits  func(trial.Route) bool
-	Env    map[string]string
-	Listen func(s trial.Setup, fail func(error)) (net.Listener, error)
-	Dial   func(s trial.Setup, server trial.Address) (net.Conn, error)
-	Ready  func(trial.Setup) error
-	Audit  func(trial.Setup) (trial.Label, error)
+	Name       trial.ContenderName
+	Suits      func(trial.Route) bool
+	Installed  func() error
+	OneProcess bool
+	Env        map[string]string
+	Listen     func(s trial.Setup, fail func(error)) (net.Listener, error)
+	Dial       func(s trial.Setup, server trial.Address) (net.Conn, error)
+	Ready      func(trial.Setup) error
+	Audit      func(trial.Setup) (trial.Label, error)
 }
 
 // TCP is package net's TCP.

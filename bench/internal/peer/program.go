@@ -144,7 +144,7 @@ func (p program) start(s side) (wait func() (string, error), err error) {
 			return output.String(), fmt.Errorf("%v: %w\n%s", cmd, err, &output)
 		}
 		return output.String(), nil
-	}, child.Start(cmd, 0)
+	}, child.Start(cmd, 0, "")
 }
 
 // audit labels a figure by the device that this host reaches the server by. The

@@ -83,11 +83,15 @@ func (row *Row) compare(heat runner.Heat, t rdmanet.Transport) {
 		if least := w.Target(row.Contender, rival.Name, t, heat.Condition); subject && least > 0 {
 			versus.Target = &Target{least, reaches(versus.Ratio, least)}
 		}
+		outside := rival.MinCount > 0 || rival.Installed != nil
 		switch {
 		case rival.Name == w.Baseline:
 			row.Baseline = &versus
-		case versus.Target != nil || subject && rival.MinCount > 0:
+		case versus.Target != nil || subject && outside || rival.CopyOf == row.Contender:
 			row.Rivals = append(row.Rivals, versus)
+		}
+		if onBaseline := heat.Results[w.Baseline]; subject && rival.Name == w.Ceiling && onBaseline != nil {
+			row.Ceiling = new(stats.Ratios(rates(heat.Results[rival.Name]), rates(onBaseline)))
 		}
 		if rival.Name == w.Baseline && w.Limits != (trial.Limits{}) {
 			row.Costs = &Costs{

@@ -54,17 +54,20 @@ func figures(rows []Row) table {
 	if slices.ContainsFunc(rows, func(row Row) bool { return string(row.Workload.Baseline) != baseline }) {
 		baseline = "baseline"
 	}
-	t := table{{"Workload", "Contender", "Ops/s", "Payload", "× " + baseline, "Target", "p50", "p99", "CPU/op", "Allocs/op"}}
+	t := table{{"Workload", "Contender", "Ops/s", "Payload", "× " + baseline, "Target", "Ceiling", "p50", "p99", "CPU/op", "Allocs/op"}}
 	for _, row := range rows {
-		var versus, target, cpu, allocations string
+		var versus, target, ceiling, cpu, allocations string
 		if row.Baseline != nil {
 			versus, target = row.Baseline.cells()
+		}
+		if row.Ceiling != nil {
+			ceiling = digits(row.Ceiling.Median)
 		}
 		if row.Cost != nil {
 			cpu, allocations = nanoseconds(row.Cost.CPUNanoseconds), fmt.Sprintf("%.2f", row.Cost.Allocations)
 		}
 		t = append(t, []string{
-			string(row.Workload.Name), row.who(), count(row.Rate.Median), bandwidth(row.bytesPerSecond()), versus, target,
+			string(row.Workload.Name), row.who(), count(row.Rate.Median), bandwidth(row.bytesPerSecond()), versus, target, ceiling,
 			nanoseconds(float64(row.P50)), nanoseconds(float64(row.P99)), cpu, allocations,
 		})
 	}

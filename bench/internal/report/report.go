@@ -51,9 +51,11 @@ type Row struct {
 	VerbsPerMiB     *Verbs `json:"verbsPerMiB,omitempty"`
 
 	// Baseline compares with the workload's baseline, and Rivals with the other
-	// contenders that have a target or are outside programs.
+	// contenders that have a target, are from outside or are copies of this one.
 	Baseline *Comparison  `json:"baseline,omitempty"`
 	Rivals   []Comparison `json:"rivals,omitempty"`
+	// Ceiling is the rate of the workload's ceiling as a multiple of the baseline's.
+	Ceiling *stats.Ratio `json:"ceiling,omitempty"`
 	// Costs compares with the baseline too, in a workload that has limits.
 	Costs *Costs `json:"costs,omitempty"`
 

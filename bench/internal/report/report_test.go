@@ -23,13 +23,14 @@ func TestRatiosTargetsAndCounts(t *testing.T) {
 	r.Add(runner.Heat{
 		Condition: trial.Default,
 		Workload: trial.Workload{
-			Name: "echo", Size: 1024, Messages: 2, Subjects: []trial.ContenderName{"new"}, Baseline: "tcp",
-			Contenders: []trial.Contender{{Name: "new"}, {Name: "tcp"}, {Name: "outside", MinCount: 1}},
+			Name: "echo", Size: 1024, Messages: 2, Subjects: []trial.ContenderName{"new"}, Baseline: "tcp", Ceiling: "pipe",
+			Contenders: []trial.Contender{{Name: "new"}, {Name: "tcp"}, {Name: "outside", MinCount: 1}, {Name: "pipe"}},
 			Target:     func(_, _ trial.ContenderName, _ rdmanet.Transport, _ trial.Condition) float64 { return 2 },
 		},
 		Results: map[trial.ContenderName][]trial.Result{
 			"new":     result(trial.SoftRoCE, 3000, &trial.Usage{CPU: 6 * time.Millisecond, Allocations: 1500, WorkRequests: 6000}),
 			"tcp":     result(trial.TCP, 1000, &trial.Usage{}),
+			"pipe":    result(trial.OneProcess, 7000, nil),
 			"outside": result(trial.SoftRoCE, 2000, nil),
 		},
 	})
@@ -37,8 +38,8 @@ func TestRatiosTargetsAndCounts(t *testing.T) {
 	require.NoError(t, r.WriteMarkdown(&b))
 	text := strings.Join(strings.Fields(b.String()), " ")
 	for _, line := range []string{
-		"| echo | new (emulated Soft-RoCE) | 3.00 k | 3.07 MB/s | 3.00 (3.00 to 3.00) | 2 met | | | 2.00 µs | 0.50 |",
-		"| echo | outside (emulated Soft-RoCE) | 2.00 k | 2.05 MB/s | 2.00 (2.00 to 2.00) | | | | | |",
+		"| echo | new (emulated Soft-RoCE) | 3.00 k | 3.07 MB/s | 3.00 (3.00 to 3.00) | 2 met | 7.00 | | | 2.00 µs | 0.50 |",
+		"| echo | outside (emulated Soft-RoCE) | 2.00 k | 2.05 MB/s | 2.00 (2.00 to 2.00) | | | | | | |",
 		"| outside | 1.50 (1.50 to 1.50) | 2 MISSED |",
 		"| message | 0 | 1.00 | 0 | 0 |",
 		"| MiB | 0 | 1.02 k | 0 | 0 |",

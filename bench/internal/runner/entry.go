@@ -1,6 +1,7 @@
 package runner
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +27,7 @@ type entry struct {
 	workload  trial.WorkloadName
 	contender trial.Contender
 	condition trial.Condition
+	group     string // the control group of its workers, if any
 	count     uint64
 	rate      float64 // that a paced workload offers
 }
@@ -64,7 +66,11 @@ func (e *entry) run(ctx context.Context, round uint) (trial.Result, error) {
 }
 
 func (e *entry) play(ctx context.Context, round uint) (trial.Result, error) {
-	server, listening, err := host.Run(ctx, e.plan.Server, e.job(worker.Server, round))
+	local, serverHost := host.Local{Program: e.contender.Program, Group: e.group}, e.plan.Server
+	if !e.plan.Route.Remote {
+		serverHost = local
+	}
+	server, listening, err := host.Run(ctx, serverHost, e.job(worker.Server, round))
 	if err != nil {
 		return trial.Result{}, err
 	}
@@ -73,7 +79,7 @@ func (e *entry) play(ctx context.Context, round uint) (trial.Result, error) {
 	job := e.job(worker.Client, round)
 	job.Server, job.WarmUp, job.Duration = listening.Address, e.plan.WarmUp, e.plan.Duration
 	job.Rate, job.Seed = e.rate, uint64(round)
-	client, _, err := host.Run(ctx, host.Local{}, job)
+	client, _, err := host.Run(ctx, local, job)
 	if err != nil {
 		return trial.Result{}, errors.Join(err, complaint(server))
 	}
@@ -109,7 +115,7 @@ func (e *entry) play(ctx context.Context, round uint) (trial.Result, error) {
 
 func (e *entry) job(role worker.Role, round uint) worker.Job {
 	job := worker.Job{
-		Role: role, Workload: e.workload, Contender: e.contender.Name, Condition: e.condition,
+		Role: role, Workload: e.workload, Contender: cmp.Or(e.contender.CopyOf, e.contender.Name), Condition: e.condition,
 		Setup: trial.Setup{Route: e.plan.Route, Host: e.plan.Address, Count: e.count},
 	}
 	local := role == worker.Client || !e.plan.Route.Remote

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"os"
 	"time"
 
+	"github.com/go-rdma/rdma/bench/internal/child"
 	"github.com/go-rdma/rdma/bench/internal/host"
 	"github.com/go-rdma/rdma/bench/internal/stats"
 	"github.com/go-rdma/rdma/bench/internal/trial"
@@ -27,6 +29,8 @@ type Plan struct {
 	Server  host.Host
 	Address netip.Addr
 
+	// Cgroup is the folder in which the quota condition makes its control group.
+	Cgroup string
 	// Profiles is the folder for CPU profiles, if any.
 	Profiles string
 	Progress io.Writer
@@ -72,9 +76,17 @@ func (p *Plan) runHeat(ctx context.Context, heat Heat, capacities map[trial.Work
 		}
 	}
 
+	base := entry{plan: p, workload: heat.Workload.Name, condition: heat.Condition}
+	if heat.Condition == trial.Quota {
+		var err error
+		if base.group, err = child.NewQuota(p.Cgroup); err != nil {
+			return err
+		}
+		defer os.Remove(base.group)
+	}
 	load := heat.Workload.Load
 	if load.Share > 0 && capacities[load.Capacity] == 0 {
-		capacity, err := p.capacity(ctx, heat)
+		capacity, err := p.capacity(ctx, base, heat.Workload.Baseline)
 		if err != nil {
 			return fmt.Errorf("the capacity of %s: %w", heat.Workload.Baseline, err)
 		}
@@ -83,7 +95,8 @@ func (p *Plan) runHeat(ctx context.Context, heat Heat, capacities map[trial.Work
 
 	var entries []*entry
 	for _, c := range heat.Workload.Contenders {
-		e := &entry{plan: p, workload: heat.Workload.Name, contender: c, condition: heat.Condition, rate: load.Share * capacities[load.Capacity]}
+		e := new(base)
+		e.contender, e.rate = c, load.Share*capacities[load.Capacity]
 		if err := e.calibrate(ctx); err != nil {
 			return fmt.Errorf("%s: %w", c.Name, err)
 		}
@@ -108,8 +121,8 @@ func (p *Plan) runHeat(ctx context.Context, heat Heat, capacities map[trial.Work
 }
 
 // capacity returns the baseline's median rate when its callers do not pause.
-func (p *Plan) capacity(ctx context.Context, heat Heat) (float64, error) {
-	e := &entry{plan: p, workload: heat.Workload.Name, contender: trial.Contender{Name: heat.Workload.Baseline}, condition: heat.Condition}
+func (p *Plan) capacity(ctx context.Context, e entry, baseline trial.ContenderName) (float64, error) {
+	e.contender.Name = baseline
 	rates := make([]float64, p.Rounds)
 	for round := range p.Rounds {
 		result, err := e.run(ctx, round)

@@ -95,7 +95,7 @@ func oneWay(name trial.WorkloadName, size settings.Size, overTCP float64) trial.
 	return w
 }
 
-// addPeer adds an outside program, with the multiple of its rate that rdmanet
+// addPeer adds an outside rival, with the multiple of its rate that rdmanet
 // should reach in the default condition.
 func addPeer(w *trial.Workload, program trial.Contender, least float64) {
 	w.Contenders = append(w.Contenders, program)
@@ -114,8 +114,10 @@ func sized(kind string, size settings.Size) trial.WorkloadName {
 
 // established is a workload on open connections, which TCP should never win.
 func established(name trial.WorkloadName, title string, shape workload.Shape, overTCP float64) trial.Workload {
-	return onNetworks(name, title, shape, goals{tuned: overTCP, always: trial.NoSlower},
-		network.RDMANet, network.Background, network.TCP, network.Unix)
+	w := onNetworks(name, title, shape, goals{tuned: overTCP, always: trial.NoSlower},
+		network.RDMANet, network.Background, network.TCP, network.Unix, network.Bufconn(shape.Size))
+	w.Ceiling = network.Ceiling
+	return w
 }
 
 func onNetworks(name trial.WorkloadName, title string, shape workload.Shape, g goals, networks ...network.Network) trial.Workload {

@@ -13,6 +13,7 @@ type Label string
 const (
 	TCP          Label = "tcp"
 	Unix         Label = "unix"
+	OneProcess   Label = "both ends in one process"
 	SharedMemory Label = "shm"
 	RDMA         Label = "rdma"
 	SoftRoCE     Label = "emulated Soft-RoCE"

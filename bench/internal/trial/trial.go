@@ -39,6 +39,8 @@ type Workload struct {
 	// that every rate is divided by.
 	Subjects []ContenderName `json:"subjects"`
 	Baseline ContenderName   `json:"baseline"`
+	// Ceiling is the contender, if any, whose ratio is shown beside the subjects'.
+	Ceiling ContenderName `json:"ceiling,omitzero"`
 	// Target returns the least that a subject's rate should be as a multiple
 	// of a rival's, or zero for no target.
 	Target func(subject, rival ContenderName, t rdmanet.Transport, c Condition) float64 `json:"-"`
@@ -90,6 +92,12 @@ type Contender struct {
 	// Setup.Count operations, at least this many, and gets no warm-up.
 	MinCount uint64
 
+	// OneProcess says that the client's process runs the server too.
+	OneProcess bool
+	// CopyOf is set for a second entry of a contender, to the name that workers know it by.
+	CopyOf ContenderName
+	// Program is the worker's executable, if it is not this one.
+	Program string
 	// Env is set in both processes before they begin.
 	Env map[string]string
 

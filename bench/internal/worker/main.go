@@ -59,9 +59,16 @@ func (w *worker) prepare() (reply Reply, err error) {
 			return reply, err
 		}
 	}
-	if w.job.Role == Server {
+	switch {
+	case w.job.Role == Server && w.contender.OneProcess:
+		return reply, nil
+	case w.job.Role == Server:
 		reply.Address, err = w.contender.Serve(w.job.Setup, w.fail)
 		return reply, err
+	case w.contender.OneProcess:
+		if w.job.Server, err = w.contender.Serve(w.job.Setup, w.fail); err != nil {
+			return reply, err
+		}
 	}
 	w.client, err = w.contender.Connect(w.job.Setup, w.job.Server)
 	if err == nil && w.contender.MinCount == 0 {

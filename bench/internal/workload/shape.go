@@ -27,11 +27,13 @@ type dialFunc func() (net.Conn, error)
 // On returns the contender that does the work on n.
 func (s Shape) On(n network.Network) trial.Contender {
 	return trial.Contender{
-		Name:  n.Name,
-		Suits: n.Suits,
-		Env:   n.Env,
-		Ready: n.Ready,
-		Audit: n.Audit,
+		Name:       n.Name,
+		Suits:      n.Suits,
+		Installed:  n.Installed,
+		OneProcess: n.OneProcess,
+		Env:        n.Env,
+		Ready:      n.Ready,
+		Audit:      n.Audit,
 		Serve: func(setup trial.Setup, fail func(error)) (trial.Address, error) {
 			l, err := n.Listen(setup, fail)
 			if err != nil {

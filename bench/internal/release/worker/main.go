@@ -1,0 +1,7 @@
+// Command worker is bench's worker alone, which package release builds against another
+// revision of the library. So all that it imports must compile with the last release too.
+package main
+
+import "github.com/go-rdma/rdma/bench/internal/worker"
+
+func main() { worker.Main() }
