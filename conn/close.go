@@ -56,20 +56,26 @@ func (s *stream) secure() {
 			return
 		}
 	}
-	for w.lease != nil && !s.isConfirmed() {
-		if f := w.load(); f&changed != 0 {
-			s.reviewRun()
-		} else if f&(closed|expired|broken) == 0 {
-			w.wait(f, link.Confirmed, w.published)
-		} else {
-			break
-		}
-	}
+	s.awaitDevice()
 	if w.owes && !w.has(closed|broken) {
 		s.pay(func(owed []byte) (int, error) { return s.lifeline.Write(owed) })
 	}
 	if w.unsafe || !s.isSafe() {
 		w.notify()
+	}
+}
+
+// awaitDevice waits until all that was published is confirmed, the run has ended, or the call
+// is interrupted.
+func (s *stream) awaitDevice() {
+	for w := &s.wr; w.lease != nil && !s.isConfirmed(); {
+		if f := w.load(); f&changed != 0 {
+			s.reviewRun()
+		} else if f&(closed|expired|broken) == 0 {
+			w.wait(f, link.Confirmed, w.published)
+		} else {
+			return
+		}
 	}
 }
 

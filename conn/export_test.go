@@ -27,3 +27,14 @@ func (c *Conn) AwaitLink() {
 		c.s.Apply(func(p *path.Stream) { ready = c.s.writable() != nil && p.Writer.State() >= path.Armed })
 	}
 }
+
+// StallPeriod returns for how many usual periods the writer waits at a full ring just now.
+func (c *Conn) StallPeriod() float64 {
+	s := c.s
+	s.wr.enter()
+	defer s.leaveWriter()
+	s.wr.stall.running, s.wr.stall.length = false, 0
+	s.refreshCredit()
+	s.isStalled(1)
+	return float64(s.wr.stall.length) / float64(s.member.Timing().Overflow)
+}

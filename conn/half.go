@@ -204,7 +204,18 @@ func (h *half) applyDeadline() {
 func (h *half) timeLeft() (left time.Duration, ok bool) {
 	h.deadlineMu.Lock()
 	defer h.deadlineMu.Unlock()
-	return time.Until(h.deadline), !h.deadline.IsZero()
+	if h.deadline.IsZero() {
+		return 0, false
+	}
+	return time.Until(h.deadline), true
+}
+
+// shortened limits a wait that TCP would not make to a quarter of that time.
+func (h *half) shortened(wait time.Duration) time.Duration {
+	if left, ok := h.timeLeft(); ok {
+		return min(wait, left/4)
+	}
+	return wait
 }
 
 func (h *half) timerFired() {

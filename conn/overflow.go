@@ -1,57 +1,15 @@
 package conn
 
 import (
-	"time"
-
-	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
 // A program may write megabytes on TCP before its peer reads, and some depend on that. So a
-// writer whose ring is full, and is not being read, overflows: it ends its run and goes on by
-// the lifeline, where the kernel buffers. The link stays leased. The writer goes back to it
+// writer whose ring is full, and is read slowly or not at all, overflows: it ends its run and goes
+// on by the lifeline, where the kernel buffers. The link stays leased. The writer goes back to it
 // once the reader has said through the session that it has come to the end of that run.
-
-// againFactor lengthens the wait in a run that the reader has not begun, because it may still be
-// reading the last overflow. Without it a slow reader would never catch up with the ring.
-const againFactor = 12
-
-// stallClock tells a writer that waits for credit that none has come for a while. The
-// writer's turn guards it.
-type stallClock struct {
-	timer    *time.Timer
-	running  bool
-	started  bool        // during this run
-	credited ringbuf.Pos // at that time
-}
-
-// isStalled is called before each wait for credit. The timer is seldom touched, since it
-// runs on while credit comes.
-func (s *stream) isStalled() bool {
-	w, c := &s.wr, &s.wr.stall
-	credit := w.lease.Position(link.Credit)
-	if w.lease.Claimed() || c.running {
-		return false
-	}
-	if c.started && c.credited == credit && s.isConfirmed() {
-		return true
-	}
-	wait := s.member.Timing().Overflow
-	if w.lease.overflows > 0 && credit <= w.start {
-		wait *= againFactor
-	}
-	if left, ok := w.timeLeft(); ok {
-		wait = min(wait, left/4)
-	}
-	if c.running, c.started, c.credited = true, true, credit; c.timer == nil {
-		c.timer = time.AfterFunc(wait, func() { w.raise(clockFired) })
-	} else {
-		c.timer.Reset(wait)
-	}
-	return false
-}
 
 // overflow ends a run of which all is confirmed, and keeps its lease.
 func (s *stream) overflow() {

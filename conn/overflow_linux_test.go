@@ -1,9 +1,11 @@
 package conn_test
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"os"
+	"sync/atomic"
 	"testing"
 	"time"
 	"unsafe"
@@ -99,6 +101,69 @@ func TestReaderThatPausesGetsEveryByte(t *testing.T) {
 	})))
 	require.NoError(t, writer.Wait())
 	assert.NotZero(t, b.Stream().Traffic().Overflow.Read)
+}
+
+func TestSlowReaderHoldsNoWriteUpAndCatchesUp(t *testing.T) {
+	onBothLinks(t, slowReaderHoldsNoWriteUpAndCatchesUp)
+}
+
+func TestRDMASlowReaderHoldsNoWriteUpAndCatchesUp(t *testing.T) {
+	leak.Check(t)
+	slowReaderHoldsNoWriteUpAndCatchesUp(t, testnet.RDMA(t))
+}
+
+func slowReaderHoldsNoWriteUpAndCatchesUp(t *testing.T, n testnet.Network) {
+	a, b := pair(t, n)
+	batch := testnet.Payload{Seed: 8, Size: 2 << 20}
+	var written atomic.Bool
+	var writer errgroup.Group
+	writer.Go(func() error { defer written.Store(true); return writeAll(a, batch) })
+	readMeanwhile := 0
+	require.NoError(t, batch.Verify(readerFunc(func(p []byte) (int, error) {
+		if written.Load() {
+			return b.Read(p)
+		}
+		// The system call is not late when Go's timers are.
+		_ = unix.Nanosleep(&unix.Timespec{Nsec: 1e6}, nil)
+		n, err := b.Read(p[:min(len(p), 512)])
+		readMeanwhile += n
+		return n, err
+	})))
+	require.NoError(t, writer.Wait())
+	assert.Less(t, readMeanwhile, batch.Size/4, "the write has waited for its reader")
+
+	// The reader is fast now. Only a pause of the machine has a transfer overflow.
+	bulk := testnet.Payload{Seed: 9, Size: 4 << 20}
+	data, got := bulk.Bytes(), make([]byte, bulk.Size)
+	for overflowed := true; overflowed; {
+		before := a.Stream().Traffic().Overflow.Written
+		writer.Go(func() error { _, err := a.Write(data); return err })
+		_, err := io.ReadFull(b, got)
+		require.NoError(t, errors.Join(err, writer.Wait()), "no transfer has stayed on the link")
+		require.True(t, bytes.Equal(data, got))
+		overflowed = a.Stream().Traffic().Overflow.Written > before
+	}
+}
+
+func TestWriterIsPatientOnlyWhileTheLastOverflowIsUnread(t *testing.T) {
+	leak.Check(t)
+	a, b := pair(t, sharedMemory(t))
+	require.NoError(t, errors.Join(a.SetWriteBuffer(1<<20), b.SetReadBuffer(32<<10)))
+	batch, next := testnet.Payload{Seed: 10, Size: 256 << 10}, testnet.Payload{Seed: 11, Size: 100}
+	periodAfterReading := func(size int) float64 {
+		got := make([]byte, batch.Size)
+		require.NoError(t, writeAll(a, batch))
+		_, err := io.ReadFull(b, got[:size])
+		require.NoError(t, err)
+		a.AwaitLink()
+		require.NoError(t, writeAll(a, next))
+		period := a.StallPeriod()
+		_, err = io.ReadFull(b, got[size:])
+		require.NoError(t, errors.Join(err, next.Verify(b), batch.VerifyAll(bytes.NewReader(got))))
+		return period
+	}
+	assert.InDelta(t, 1, periodAfterReading(batch.Size), 0.01)
+	assert.InDelta(t, 12, periodAfterReading(2*ring), 0.01)
 }
 
 type readerFunc func([]byte) (int, error)

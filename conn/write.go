@@ -193,10 +193,10 @@ func (s *stream) awaitSpace(want int) ([]byte, error) {
 			}
 			until = w.ring.Written()
 		}
-		if s.isStalled() {
-			s.overflow()
-		} else {
+		if !s.isStalled(want) {
 			w.wait(f, link.Credit, until)
+		} else if s.awaitDevice(); w.lease != nil && s.isConfirmed() {
+			s.overflow()
 		}
 	}
 	return nil, nil
@@ -248,7 +248,7 @@ func (s *stream) beginWriteRun(id wire.LeaseID) {
 	}
 	l.writing, w.lease, w.ring = inUse, l, ringbuf.NewWriter(l.Size(), l.written)
 	w.start, w.published, w.confirmed = l.written, l.written, l.written
-	w.overflowed, w.stall.started = nil, false
+	w.overflowed, w.stall.length, w.stall.slow = nil, 0, 0
 	// The reader has read all that came before, from this stream or the last.
 	if w.pages.seen, w.pages.nextLook = l.written, l.written+rewindEvery; l.OutOrigin != nil {
 		w.ring.Rewind()

@@ -33,7 +33,7 @@ type Timing struct {
 	// Spacing is the least time between two returns after failures. It doubles, up
 	// to four times, for as long as a path fails again within that time.
 	Spacing time.Duration
-	// Overflow is how long a writer waits at a full ring that is not being read.
+	// Overflow is the period over which a writer at a full ring judges its reader.
 	Overflow time.Duration
 	// Trim is how long a ring keeps pages that it does not need.
 	Trim time.Duration

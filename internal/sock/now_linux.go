@@ -154,7 +154,7 @@ func HealthOf(c *net.TCPConn) Health {
 	h := Health{Closed: true}
 	_ = control(c, func(fd int) {
 		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && info.State != unix.BPF_TCP_CLOSE {
-			h = Health{InFlight: info.Unacked > 0}
+			h = Health{InFlight: info.Unacked > 0, Unsent: int(info.Notsent_bytes)}
 			h.Unacked, _ = unix.IoctlGetInt(fd, unix.SIOCOUTQ)
 		}
 	})

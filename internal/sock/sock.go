@@ -44,6 +44,8 @@ type Health struct {
 	// Unacked is the number of bytes written that the peer's kernel has not
 	// acknowledged, and still can.
 	Unacked int
+	// Unsent is how many of those have yet to leave for the first time.
+	Unsent int
 	// InFlight means that some of those are on the network. Output that waits with none
 	// in flight waits for the peer to read.
 	InFlight bool
