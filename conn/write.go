@@ -366,7 +366,7 @@ func (s *stream) beginSend(n int) (prefix []byte, payload int, err error) {
 		}
 		s.mu.Unlock()
 		if timeout == nil {
-			timeout = time.After(briefly)
+			timeout = time.After(w.shortened(briefly))
 		}
 		if w.pause(f, timeout) {
 			w.paused, timeout = true, nil

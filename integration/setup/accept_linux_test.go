@@ -188,6 +188,27 @@ func TestDialWhoseServerStandsStillGetsItsLinkAfterwards(t *testing.T) {
 	}
 }
 
+// A write may miss so short a deadline on a busy machine, but not every one.
+func TestFirstWriteWaitsForSetUpOnlyAsItsDeadlineAllows(t *testing.T) {
+	onBothFabrics(t, func(t *testing.T, r *rig) {
+		r.asAProgram()
+		r.client.send = func(m *wire.Message) bool { return m.Kind != wire.Accept } // the answer to a proposal
+		r.listen()
+		greeting := testnet.Payload{Seed: 3, Size: 64}
+		for try := 1; ; try++ {
+			dialed, accepted := r.dial(r.address()), r.accept()
+			eventually(t, "the call is answered", func() bool { return rdmanet.Inspect(accepted).Transport != rdmanet.TCP })
+			require.NoError(t, accepted.SetWriteDeadline(time.Now().Add(20*time.Millisecond)))
+			_, err := accepted.Write(greeting.Bytes())
+			if err == nil {
+				require.NoError(t, greeting.Verify(dialed))
+				return
+			}
+			require.Less(t, try, 20, err)
+		}
+	})
+}
+
 func TestDialToAStoppedProcessGetsItsLinkAfterwards(t *testing.T) {
 	r := shmRig(t)
 	r.asAProgram()
