@@ -28,6 +28,7 @@ import (
 var sharedCopyRules = []rule{
 	copyResumesAfterADeadline,
 	endedCopyLeavesTheFileAtItsCount,
+	sourceWithWriteToKeepsWhatIsNotSent,
 	limitsAndOffsetsAreExact,
 	filesDoNotInterleave,
 	httpServesRanges,
@@ -129,6 +130,17 @@ func blockedCopy(t *testing.T, client, server net.Conn, r io.Reader) (wait func(
 	require.NoError(t, readByte(server))
 	requireBlocked(t, done)
 	return func() (int64, error) { err := await(t, done); return n, err }
+}
+
+func sourceWithWriteToKeepsWhatIsNotSent(t *testing.T, p way) {
+	client, server := pair(t, p)
+	source := bytes.NewBuffer(floodBytes())
+	require.NoError(t, client.SetWriteDeadline(stall()))
+	n, err := client.ReadFrom(source)
+	require.ErrorIs(t, requireOpError(t, err, "readfrom"), os.ErrDeadlineExceeded)
+	assert.Equal(t, flood.Size-int(n), source.Len())
+	require.NoError(t, client.CloseWrite())
+	require.NoError(t, testnet.Payload{Seed: flood.Seed, Size: int(n)}.VerifyAll(server))
 }
 
 func copyResumesAfterADeadline(t *testing.T, p way) {

@@ -72,6 +72,9 @@ func ReadFrom(dst Sender, r io.Reader, ours Source) (int64, error) {
 			from = socket{s}
 		}
 	default:
+		if from, ok := r.(io.WriterTo); ok && ours == nil && !isStandard(r) {
+			return from.WriteTo(onlyWriter{dst}) // as on TCP, it keeps what is not sent
+		}
 		switch r := limit.R.(type) {
 		case onlyReader:
 			from = r.src
@@ -83,6 +86,15 @@ func ReadFrom(dst Sender, r io.Reader, ours Source) (int64, error) {
 	defer src.splicer.close()
 	n, err := src.copyTo(dst)
 	return n, ignoreEOF(err)
+}
+
+// onlyWriter hides all but Write from a program's reader.
+type onlyWriter struct{ dst Sender }
+
+func (w onlyWriter) Write(p []byte) (int, error) {
+	w.dst.Lock()
+	defer w.dst.Unlock()
+	return w.dst.Write(p)
 }
 
 // source is a reader and the way to copy it.
