@@ -175,11 +175,12 @@ func (s *stream) setUnsafe(unsafe bool) {
 	w := &s.wr
 	if !unsafe {
 		if w.unsafe {
-			_ = s.lifeline.SetLinger(int(s.linger.Load()))
+			_ = s.lifeline.SetLinger(s.programsLinger())
 		}
 		w.unsafe = false
 		return
 	}
+	s.programsLinger()
 	w.unsafe, _ = true, s.lifeline.SetLinger(0)
 }
 
@@ -253,7 +254,7 @@ func (s *stream) close() bool {
 	w.close()
 	w.turn.Lock()
 	defer s.leaveWriter()
-	if s.linger.Load() == 0 {
+	if s.abortsAtClose() {
 		s.letGo()
 		return true
 	}
@@ -309,7 +310,7 @@ func (s *stream) letGo() {
 	w := &s.wr
 	var framed bool
 	s.Apply(func(p *path.Stream) { framed = p.Writer.State() >= path.Framed })
-	if framed && !w.unsafe && s.linger.Load() != 0 {
+	if framed && !w.unsafe && s.programsLinger() != 0 {
 		// Unread input would turn the FIN into a reset, and the end of a stream that
 		// is whole in the peer's ring into an error.
 		_ = s.lifeline.CloseWrite()

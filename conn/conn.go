@@ -37,7 +37,7 @@ func New(network string, lifeline *net.TCPConn, settings *settings.Settings, joi
 	s.rd.init(settings.Spin, lifeline.SetReadDeadline)
 	s.wr.init(settings.Spin, lifeline.SetWriteDeadline)
 	s.wr.idle.L = &s.wr.turn
-	s.linger.Store(-1)
+	s.linger.Store(unknownLinger)
 	bubble.Hold()
 	s.member = join(s)
 	c := &Conn{s: s}

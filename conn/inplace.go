@@ -20,7 +20,7 @@ import (
 func Lifeline(c *Conn) *net.TCPConn { return c.s.lifeline }
 
 // Linger returns the linger time that was last set. The lifeline's may be the writer's own.
-func Linger(c *Conn) int { return int(c.s.linger.Load()) }
+func Linger(c *Conn) int { return c.s.programsLinger() }
 
 // Pin keeps the stream bare on its lifeline for good, so that others may use that too. It
 // fails if the stream has begun to leave, or has read ahead.

@@ -41,7 +41,7 @@ type stream struct {
 	rd reader
 	wr writer
 
-	linger atomic.Int64          // as the program has set it
+	linger atomic.Int64          // see programsLinger
 	cause  atomic.Pointer[error] // an error that a write has taken from the socket
 
 	// sending is held while a write to the lifeline may take its error.
