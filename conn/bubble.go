@@ -5,6 +5,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/go-rdma/rdma/conn/internal/iocopy"
 	"github.com/go-rdma/rdma/internal/bubble"
 )
 
@@ -39,6 +40,12 @@ func errOutside(call func() error) (err error) {
 	return err
 }
 
+// rawOutside is that for a raw call, whose function stays in the bubble.
+func rawOutside(call func(func(fd uintptr) bool) error, f func(fd uintptr) bool) (err error) {
+	bubble.AvoidWith(f, func(f func(uintptr) bool) { err = call(f) })
+	return err
+}
+
 // setDeadline turns a bubble's time into a real one that is as far away, as package net does.
 func setDeadline(h *half, t time.Time) error {
 	if t.IsZero() || !bubble.Inside() {
@@ -48,7 +55,21 @@ func setDeadline(h *half, t time.Time) error {
 	return errOutside(func() error { return h.setDeadline(time.Now().Add(left)) })
 }
 
-// copyInBubble keeps the calls of the program's reader or writer in the bubble.
-func copyInBubble(w io.Writer, r io.Reader) (int64, error) {
-	return io.Copy(struct{ io.Writer }{w}, struct{ io.Reader }{r})
+// A copy in a bubble keeps the calls of the program's reader or writer there. A file has nothing
+// of the bubble's, and its copy is exact only as a whole, so that is made outside.
+
+func (c *Conn) readFromInBubble(r io.Reader) (n int64, err error) {
+	if !iocopy.ReadsFile(r) {
+		return io.Copy(struct{ io.Writer }{c}, r)
+	}
+	bubble.Leave(func() { n, err = c.s.readFrom(r) })
+	return n, c.wrap("readfrom", err)
+}
+
+func (c *Conn) writeToInBubble(w io.Writer) (n int64, err error) {
+	if !iocopy.WritesFile(w) {
+		return io.Copy(struct{ io.Writer }{w}, struct{ io.Reader }{c})
+	}
+	bubble.Leave(func() { n, err = c.s.writeTo(w) })
+	return n, c.wrap("writeto", err)
 }

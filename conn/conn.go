@@ -72,7 +72,7 @@ func (c *Conn) WriteBuffers(v *net.Buffers) (int64, error) {
 // ReadFrom implements io.ReaderFrom.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	if bubble.Inside() {
-		return copyInBubble(c, r)
+		return c.readFromInBubble(r)
 	}
 	n, err := c.s.readFrom(r)
 	return n, c.wrap("readfrom", err)
@@ -81,7 +81,7 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 // WriteTo implements io.WriterTo.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	if bubble.Inside() {
-		return copyInBubble(w, c)
+		return c.writeToInBubble(w)
 	}
 	n, err := c.s.writeTo(w)
 	return n, c.wrap("writeto", err)

@@ -40,23 +40,34 @@ type Input struct {
 	c *Conn
 	// drained says that the function has taken bytes, or found none.
 	drained bool
+	// inBubble says that the function runs in a synctest bubble, which the methods then leave.
+	inBubble bool
 }
 
 // ReadInPlace is a raw read that needs no stand-in socket. It gives up, and is not done, if f
 // leaves input where it is and waits for more.
 func ReadInPlace(c *Conn, f func(*Input) bool) (done bool, err error) {
-	bubble.Avoid(func() { done, err = c.readInPlace(f) })
+	if in := (&Input{c: c, inBubble: bubble.Inside()}); in.inBubble {
+		done, err = in.readOutside(f)
+	} else {
+		done, err = in.read(f)
+	}
 	return done, c.wrap("raw-read", err)
 }
 
-func (c *Conn) readInPlace(f func(*Input) bool) (done bool, err error) {
-	s, r := c.s, &c.s.rd
+func (in *Input) readOutside(f func(*Input) bool) (done bool, err error) {
+	bubble.AvoidWith(f, func(f func(*Input) bool) { done, err = in.read(f) })
+	return done, err
+}
+
+func (in *Input) read(f func(*Input) bool) (done bool, err error) {
+	s, r := in.c.s, &in.c.s.rd
 	if r.has(closed) {
 		return true, net.ErrClosed
 	}
 	r.turn.Lock()
 	defer s.leaveReader()
-	for in, first := (&Input{c: c}), true; ; first = false {
+	for first := true; ; first = false {
 		if err := r.load().interruption(); err != nil {
 			return true, err
 		}
@@ -105,6 +116,18 @@ const maxProbe = 64
 
 // Receive is recv(2) on a socket that does not block.
 func (in *Input) Receive(p []byte, peek bool) (int, syscall.Errno) {
+	if in.inBubble {
+		return in.receiveOutside(p, peek)
+	}
+	return in.receive(p, peek)
+}
+
+func (in *Input) receiveOutside(p []byte, peek bool) (n int, errno syscall.Errno) {
+	bubble.Leave(func() { n, errno = in.receive(p, peek) })
+	return n, errno
+}
+
+func (in *Input) receive(p []byte, peek bool) (int, syscall.Errno) {
 	s, r := in.c.s, &in.c.s.rd
 	var n int
 	var err error
@@ -167,21 +190,27 @@ func (s *stream) readNow(p []byte) (total int, err error) {
 }
 
 // Show calls f with a socket that stands in for the stream.
-func (in *Input) Show(f func(fd uintptr)) syscall.Errno {
+func (in *Input) Show(f func(fd uintptr)) (errno syscall.Errno) {
+	once := func(fd uintptr) bool {
+		f(fd)
+		return true
+	}
+	bubble.AvoidWith(once, func(f func(uintptr) bool) { errno = in.show(f) })
+	return errno
+}
+
+func (in *Input) show(f func(fd uintptr) bool) syscall.Errno {
 	c, r := in.c, &in.c.s.rd
 	if !c.s.beginAhead() {
 		socket, _ := c.s.lifeline.SyscallConn() // fails for a nil socket only
-		return errnoOf(socket.Control(f))
+		return errnoOf(socket.Control(func(fd uintptr) { f(fd) }))
 	}
 	defer c.s.endAhead()
 	ending, err := c.s.readAhead(false)
 	if err != nil {
 		return errnoOf(err)
 	}
-	did, err := sock.ShowInput(r.ahead.data, ending, func(fd uintptr) bool {
-		f(fd)
-		return true
-	})
+	did, err := sock.ShowInput(r.ahead.data, ending, f)
 	in.drained = in.drained || did.Taken > 0 || len(r.ahead.data) == 0 && ending == sock.Open
 	if r.dropAhead(did.Taken); err == nil && (len(did.Written) > 0 || did.Shut) {
 		err = c.sendFromRead(did)

@@ -42,7 +42,7 @@ func (r rawConn) Read(f func(fd uintptr) bool) error {
 	if isSendFile(f) {
 		return r.c.wrap("raw-read", syscall.EINVAL)
 	}
-	return r.c.wrap("raw-read", errOutside(func() error { return r.c.rawRead(f) }))
+	return r.c.wrap("raw-read", rawOutside(r.c.rawRead, f))
 }
 
 // isSendFile reports whether f is package net's attempt at sendfile, which Go 1.26 makes for
@@ -57,7 +57,7 @@ func (r rawConn) Write(f func(fd uintptr) bool) error {
 		defer runtime.KeepAlive(r.c)
 		return r.socket.Write(f)
 	}
-	return r.c.wrap("raw-write", errOutside(func() error { return r.c.rawWrite(f) }))
+	return r.c.wrap("raw-write", rawOutside(r.c.rawWrite, f))
 }
 
 func (r rawConn) Control(f func(fd uintptr)) error {

@@ -3,6 +3,7 @@
 package integration
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net"
@@ -23,7 +24,8 @@ func TestSynctest(t *testing.T) { onEveryWay(t, runInBubbles) }
 func TestRDMASynctest(t *testing.T) { onRDMAWays(t, runInBubbles) }
 
 func runInBubbles(t *testing.T, n way) {
-	runRules(t, n, connCrossesTheEdgeOfBubbles, deadlineInABubbleTakesRealTime, connMadeInABubbleWorks, listenerIsClosedInABubble)
+	runRules(t, n, connCrossesTheEdgeOfBubbles, deadlineInABubbleTakesRealTime, connMadeInABubbleWorks, listenerIsClosedInABubble,
+		rawFunctionsStayInTheBubble, copiesInABubbleKeepWhatIsNotSent)
 }
 
 func connCrossesTheEdgeOfBubbles(t *testing.T, n way) {
@@ -78,6 +80,39 @@ func deadlineInABubbleTakesRealTime(t *testing.T, n way) {
 	})
 	requireReadTimesOut(t, client)
 	exchange(t, client, server)
+}
+
+// Using a channel of the bubble from outside would end the process.
+func rawFunctionsStayInTheBubble(t *testing.T, n way) {
+	client, server := pair(t, n)
+	exchange(t, client, server)
+	synctest.Test(t, func(t *testing.T) {
+		raw, calls := rawOf(t, client), make(chan struct{}, 3)
+		note := func(uintptr) bool { calls <- struct{}{}; return true }
+		require.NoError(t, errors.Join(raw.Read(note), raw.Write(note)))
+		assert.Len(t, calls, 2)
+		assert.PanicsWithValue(t, "in the function", func() { _ = raw.Read(func(uintptr) bool { panic("in the function") }) })
+	})
+	exchange(t, client, server)
+}
+
+func copiesInABubbleKeepWhatIsNotSent(t *testing.T, n way) {
+	file, err := os.Open(writeFile(t, floodBytes()))
+	require.NoError(t, err)
+	defer file.Close()
+	for _, source := range []io.ReadSeeker{file, bytes.NewReader(floodBytes())} {
+		client, server := pair(t, n)
+		// The copy has begun when its deadline passes.
+		ended := start(func() error { return errors.Join(readByte(server), client.SetWriteDeadline(longAgo)) })
+		synctest.Test(t, func(t *testing.T) {
+			sent, err := client.ReadFrom(source)
+			require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+			offset, err := source.Seek(0, io.SeekCurrent)
+			require.NoError(t, err)
+			assert.Equal(t, sent, offset)
+		})
+		require.NoError(t, await(t, ended))
+	}
 }
 
 func connMadeInABubbleWorks(t *testing.T, n way) {

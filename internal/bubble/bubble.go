@@ -67,29 +67,72 @@ func serve(calls <-chan func()) {
 	}
 }
 
+// start has a goroutine outside call f, unless there is no Hold.
+func start(f func()) (started bool) {
+	outside.Lock()
+	defer outside.Unlock()
+	if outside.users == 0 {
+		return false
+	}
+	outside.users++
+	outside.calls <- func() {
+		defer Release()
+		f()
+	}
+	return true
+}
+
 // Leave calls f outside of the caller's bubble. Without a Hold, all that f could touch has
 // been closed, and it is called in place.
 func Leave(f func()) {
 	// A wait for a mutex, like one for a socket, keeps the bubble's clock still.
 	var done sync.Mutex
 	done.Lock()
-	call := func() {
-		defer done.Unlock()
+	if start(func() { defer done.Unlock(); f() }) {
+		done.Lock()
+	} else {
 		f()
 	}
-	outside.Lock()
-	held := outside.users > 0
-	if held {
-		outside.users++
-		outside.calls <- func() {
-			defer Release()
-			call()
-		}
+}
+
+// AvoidWith is [Avoid] for work that calls f, a function of the program's, until it is done.
+// f runs on the caller's goroutine, since it may use what belongs to the bubble. If it panics
+// or ends that goroutine, work is told that it is done.
+func AvoidWith[T any](f func(T) (done bool), work func(f func(T) bool)) {
+	if Inside() {
+		leaveWith(f, work)
+	} else {
+		work(f)
 	}
-	if outside.Unlock(); !held {
-		call()
+}
+
+func leaveWith[T any](f func(T) bool, work func(func(T) bool)) {
+	// The two goroutines take turns. Each waits for its own mutex, which the other unlocks.
+	var callersTurn, workersTurn sync.Mutex
+	callersTurn.Lock()
+	workersTurn.Lock()
+	var argument T
+	var done, ended bool
+	if !start(func() {
+		defer callersTurn.Unlock()
+		work(func(v T) bool {
+			argument, done = v, true
+			callersTurn.Unlock()
+			workersTurn.Lock()
+			return done
+		})
+		ended = true
+	}) {
+		work(f)
+		return
 	}
-	done.Lock()
+	for callersTurn.Lock(); !ended; {
+		func() {
+			defer callersTurn.Lock()
+			defer workersTurn.Unlock()
+			done = f(argument)
+		}()
+	}
 }
 
 // Avoid calls f, outside of the caller's bubble if it is in one.

@@ -76,6 +76,21 @@ func classify(v any) (kind, syscall.RawConn) {
 	return kindOf(raw), raw
 }
 
+// ReadsFile reports whether [ReadFrom] reads a stored file itself, and calls no Read of r's.
+func ReadsFile(r io.Reader) bool {
+	if limited, ok := r.(*io.LimitedReader); ok {
+		r = limited.R
+	}
+	k, _ := classify(r)
+	return k == stored || k == direct
+}
+
+// WritesFile reports whether w is a stored file of the standard library's.
+func WritesFile(w io.Writer) bool {
+	k, _ := classify(w)
+	return (k == stored || k == direct || k == generated) && isStandard(w)
+}
+
 func isStream(a net.Addr) bool { return a != nil && (a.Network() == "tcp" || a.Network() == "unix") }
 
 // isStandard reports whether v is a file or socket of the standard library. It
