@@ -1,8 +1,10 @@
 package integration
 
 import (
+	"context"
 	"net"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/net/netutil"
@@ -27,6 +29,27 @@ func checkWrappers(t *testing.T, network testnet.Network) {
 		<-inner.accepting // a wrapper's dialers wait for their links only while an Accept does
 		dialed, err := network.Dial(t.Context(), "tcp", l.Addr().String())
 		requireHealthy(t, wayOf(network), network.Adopt(t, dialed, err), accepted(t))
+	})
+	t.Run("KeepsTheDeadlineOfATCPListener", func(t *testing.T) {
+		leak.Check(t)
+		// The first dial may be so slow that it outlasts a deadline.
+		for limit := 200 * time.Millisecond; ; limit *= 2 {
+			inner := plainListener(t, network).(*net.TCPListener)
+			l, deadline := config.Wrap(inner), time.Now().Add(limit)
+			t.Cleanup(func() { _ = l.Close() })
+			require.NoError(t, inner.SetDeadline(deadline))
+			ctx, cancel := context.WithDeadline(t.Context(), deadline)
+			dialed, err := network.Dial(ctx, "tcp", l.Addr().String())
+			if cancel(); err == nil {
+				t.Cleanup(func() { _ = dialed.Close() })
+			}
+			if err == nil && network.TransportOf(dialed) == network.Transport { // so it has been taken early
+				require.NoError(t, acceptAndClose(l))
+				_ = requireTimeout(t, await(t, start(func() error { return acceptAndClose(l) })), "accept")
+				return
+			}
+			require.Less(t, limit, testnet.Patience, "no dial has got a link: %v", err)
+		}
 	})
 	t.Run("HidesConnections", func(t *testing.T) {
 		leak.Check(t)

@@ -15,6 +15,7 @@ import (
 	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/peer"
 	"github.com/go-rdma/rdma/internal/settings"
+	"github.com/go-rdma/rdma/internal/sock"
 )
 
 const (
@@ -24,6 +25,9 @@ const (
 	// earlyWait is how long the kernel is given to have a connection that a call has
 	// named. It is there already unless the handshake's last packet is late.
 	earlyWait = 25 * time.Millisecond
+	// stolenAfter is when an accept of a queued connection has lost it to another process, and
+	// is not only waiting for a core.
+	stolenAfter = 100 * time.Millisecond
 	// maxPorts is how many ports of the kernel's choice Listen tries.
 	maxPorts = 16
 )
@@ -106,7 +110,11 @@ func (l *Listener) Accept() (net.Conn, error) {
 	}
 	l.inKernel++
 	l.mu.Unlock()
-	c, err := l.take()
+	var c accepted
+	tcp, err := l.tcp.AcceptTCP()
+	if err == nil {
+		c = l.adopt(tcp)
+	}
 	l.mu.Lock()
 	l.inKernel--
 	l.returned.Broadcast()
@@ -120,16 +128,12 @@ func (l *Listener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-func (l *Listener) take() (accepted, error) {
-	tcp, err := l.tcp.AcceptTCP()
-	if err != nil {
-		return nil, err
-	}
+func (l *Listener) adopt(tcp *net.TCPConn) accepted {
 	if why := peer.WhyBare(l.settings); why != nil {
 		l.engine.Ledger.Bare(tcp, why)
-		return tcp, nil
+		return tcp
 	}
-	return adopt(tcp, l.doors, l.settings), nil
+	return adopt(tcp, l.doors, l.settings)
 }
 
 func adopt(tcp *net.TCPConn, doors *peer.Doors, s *settings.Settings) *conn.Conn {
@@ -156,13 +160,38 @@ func (t taker) TakeEarly(wanted func() bool) {
 			l.returned.Wait()
 			continue
 		}
-		_ = l.tcp.SetDeadline(time.Now().Add(earlyWait))
-		c, err := l.take()
-		if _ = l.tcp.SetDeadline(l.deadline); err != nil {
+		tcp, err := l.acceptQueued()
+		if err != nil {
 			return
 		}
-		l.early = append(l.early, c)
+		l.early = append(l.early, l.adopt(tcp))
 	}
+}
+
+// acceptQueued accepts a connection that is in the kernel's queue, or soon will be. The caller
+// holds mu. A deadline that the program has set on the TCP listener itself cannot be read, and
+// so cannot be put back. It is replaced only if another process takes the connection first.
+func (l *Listener) acceptQueued() (*net.TCPConn, error) {
+	restore := func() { _ = l.tcp.SetDeadline(l.deadline) }
+	if !l.deadline.IsZero() { // it may have passed
+		defer restore()
+		_ = l.tcp.SetDeadline(time.Now().Add(earlyWait))
+		return l.tcp.AcceptTCP()
+	}
+	if !sock.AwaitQueued(l.tcp, earlyWait) {
+		return nil, os.ErrDeadlineExceeded
+	}
+	interrupted := make(chan struct{})
+	timer := time.AfterFunc(stolenAfter, func() {
+		_ = l.tcp.SetDeadline(sock.LongAgo)
+		close(interrupted)
+	})
+	tcp, err := l.tcp.AcceptTCP()
+	if !timer.Stop() {
+		<-interrupted
+		restore()
+	}
+	return tcp, err
 }
 
 // SetDeadline is that of *net.TCPListener.

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"runtime"
 	"syscall"
+	"time"
 
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/wire"
@@ -65,6 +66,9 @@ func IsUntouched(*net.TCPConn) bool { return false }
 
 // AwaitInput reports that it cannot wait.
 func AwaitInput(syscall.Conn) bool { return false }
+
+// AwaitQueued knows of no connection.
+func AwaitQueued(*net.TCPListener, time.Duration) bool { return false }
 
 // QueueLink fails.
 func QueueLink(Queue) (LinkIndex, error) { return 0, Unsupported }

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -83,4 +84,19 @@ func readable(fd uintptr) bool {
 			return n != 0
 		}
 	}
+}
+
+// AwaitQueued reports whether a listener has a connection to accept within the limit. It has
+// no use for the listener's deadline, and holds a thread meanwhile.
+func AwaitQueued(l *net.TCPListener, limit time.Duration) (queued bool) {
+	_ = control(l, func(fd int) {
+		for until := time.Now().Add(limit); ; {
+			left := unix.NsecToTimespec(max(0, time.Until(until).Nanoseconds()))
+			n, err := unix.Ppoll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, &left, nil)
+			if queued = n > 0; !errors.Is(err, unix.EINTR) {
+				return
+			}
+		}
+	})
+	return queued
 }
