@@ -100,6 +100,14 @@ func closeWithUnreadInputKeepsTheResponse(t *testing.T, n way) {
 	require.NoError(t, response.Verify(client))
 }
 
+// TCP would reset the connection. A TLS peer often closes with an alert unread.
+func unreadInputInARingDrawsNoReset(t *testing.T, n way) {
+	client, server := pair(t, n)
+	requireHealthy(t, n, client, server)
+	require.NoError(t, errors.Join(greeting.Send(client), greeting.Send(server), server.Close()))
+	require.NoError(t, greeting.VerifyAll(client))
+}
+
 // The Close of crypto/tls writes an alert, and returns that write's error.
 func firstWriteAfterThePeersCloseSucceeds(t *testing.T, n way) {
 	for _, used := range []bool{false, true} {

@@ -84,7 +84,7 @@ func rulesFor(n way) []rule {
 		rules = append(rules, resetIsLasting)
 	}
 	if n.isOnALink() {
-		rules = append(rules, closeWithUnreadInputKeepsTheResponse, readFromAFileThatJustFillsTheRing)
+		rules = append(rules, closeWithUnreadInputKeepsTheResponse, unreadInputInARingDrawsNoReset, readFromAFileThatJustFillsTheRing)
 	}
 	// The simulated device allocates as it works, and so does the search for a link.
 	if n.Name != "sim" && !n.plainPeer && (n.stage == asMade || n.stage == upgraded) {
