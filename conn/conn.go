@@ -118,6 +118,12 @@ func (c *Conn) LocalAddr() net.Addr { return c.s.lifeline.LocalAddr() }
 // RemoteAddr returns the lifeline's remote address.
 func (c *Conn) RemoteAddr() net.Addr { return c.s.lifeline.RemoteAddr() }
 
+// MultipathTCP reports whether the lifeline uses Multipath TCP.
+func (c *Conn) MultipathTCP() (bool, error) {
+	defer runtime.KeepAlive(c)
+	return c.s.lifeline.MultipathTCP()
+}
+
 // SetDeadline implements net.Conn.
 func (c *Conn) SetDeadline(t time.Time) error {
 	if err := c.SetReadDeadline(t); err != nil {

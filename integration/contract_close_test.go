@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"runtime"
 	"syscall"
@@ -201,4 +202,23 @@ func droppedConnIsCollected(t *testing.T, n way) {
 		require.NoError(t, kept.Close())
 		requireEnded(t, err)
 	}
+}
+
+func droppedListenerIsCollected(t *testing.T, n way) {
+	l, err := n.Listen("tcp", netip.AddrPortFrom(n.Host, 0).String())
+	require.NoError(t, err)
+	requirePortIsFreed(t, n, l.Addr().String())
+}
+
+// requirePortIsFreed collects garbage until the address, and its doors, can be had again.
+func requirePortIsFreed(t *testing.T, n way, address string) {
+	t.Helper()
+	var l net.Listener
+	require.NoError(t, until("the port is still taken", func() (done bool, err error) {
+		runtime.GC()
+		l, err = n.Listen("tcp", address)
+		return err == nil, nil
+	}))
+	defer l.Close()
+	n.Connect(t, l)
 }

@@ -23,6 +23,7 @@ var streamRules = []rule{
 	addressesAreTCPAddrs,
 	filesAndBuffersReachTheStream,
 	socketOptionsAreAccepted,
+	hasTheMethodsOfTCPsTypes,
 	isNotMistakenForTLS,
 	closeWriteEndsOneDirection,
 	closeReadEndsReading,
@@ -62,6 +63,7 @@ var setUpRules = []rule{
 	acceptKeepsTheOrderThroughADeadline,
 	listenerCloseWakesEveryAccept,
 	listenerCloseEndsUnacceptedConns,
+	droppedListenerIsCollected,
 
 	connOutlivesTheDialContext,
 	addressFormsWorkAsInPackageNet,

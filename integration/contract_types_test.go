@@ -111,6 +111,30 @@ func socketOptionsAreAccepted(t *testing.T, n way) {
 	requireHealthy(t, n, client, server)
 }
 
+func hasTheMethodsOfTCPsTypes(t *testing.T, n way) {
+	l := n.Listener(t)
+	client, _ := n.Connect(t, l)
+	for ours, tcps := range map[reflect.Type]reflect.Type{
+		reflect.TypeOf(client): reflect.TypeFor[*net.TCPConn](),
+		reflect.TypeOf(l):      reflect.TypeFor[*net.TCPListener](),
+	} {
+		for i := range tcps.NumMethod() {
+			name := tcps.Method(i).Name
+			_, has := ours.MethodByName(name)
+			assert.True(t, has || name == "File" || name == "AcceptTCP", "%v has no %s", ours, name)
+		}
+	}
+	multipath, err := client.(interface{ MultipathTCP() (bool, error) }).MultipathTCP()
+	require.NoError(t, err)
+	assert.False(t, multipath, "a dial does not ask for it")
+
+	socket, err := l.(syscall.Conn).SyscallConn()
+	require.NoError(t, err)
+	control := func() error { return socket.Control(func(uintptr) {}) }
+	require.NoError(t, errors.Join(control(), l.Close()))
+	require.ErrorIs(t, control(), net.ErrClosed)
+}
+
 func isNotMistakenForTLS(t *testing.T, n way) {
 	client, server := pair(t, n)
 	for _, c := range []net.Conn{client, server} {

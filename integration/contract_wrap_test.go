@@ -3,6 +3,7 @@ package integration
 import (
 	"context"
 	"net"
+	"net/netip"
 	"testing"
 	"time"
 
@@ -50,6 +51,12 @@ func checkWrappers(t *testing.T, network testnet.Network) {
 			}
 			require.Less(t, limit, testnet.Patience, "no dial has got a link: %v", err)
 		}
+	})
+	t.Run("IsCollectedOnceDropped", func(t *testing.T) {
+		leak.Check(t)
+		inner, err := net.Listen("tcp", netip.AddrPortFrom(network.Host, 0).String())
+		require.NoError(t, err)
+		requirePortIsFreed(t, wayOf(network), config.Wrap(netutil.LimitListener(inner, 2)).Addr().String())
 	})
 	t.Run("HidesConnections", func(t *testing.T) {
 		leak.Check(t)

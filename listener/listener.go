@@ -8,8 +8,10 @@ import (
 	"errors"
 	"net"
 	"os"
+	"runtime"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/go-rdma/rdma/conn"
@@ -37,7 +39,16 @@ const (
 // Its socket may be shared with other processes, so it takes a connection from the kernel
 // only for an Accept that waits, or early for a dial that cannot go on without that.
 // Accept returns them in the kernel's order. It has no goroutine but its doors'.
+//
+// It is only a handle. The doors refer to the queue behind it, so the garbage collector can
+// find a Listener that was dropped, and close it.
 type Listener struct {
+	q       *queue
+	cleanup runtime.Cleanup
+}
+
+// queue is the kernel's queue, and the connections that were taken from it early.
+type queue struct {
 	tcp      *net.TCPListener
 	engine   *peer.Engine
 	settings *settings.Settings
@@ -60,17 +71,24 @@ type accepted interface {
 
 // New takes over a TCP listener. The doors that can open are open when it returns.
 func New(tcp *net.TCPListener, e *peer.Engine, s *settings.Settings) *Listener {
-	l := prepare(tcp, e, s)
-	l.doors.Start()
+	// The program may go on using tcp, which the collector closes by itself.
+	return prepare(tcp, e, s).start((*queue).shutDown)
+}
+
+// start serves the doors, and has dropped called if the listener is collected without Close.
+func (q *queue) start(dropped func(*queue)) *Listener {
+	q.doors.Start()
+	l := &Listener{q: q}
+	l.cleanup = runtime.AddCleanup(l, func(q *queue) { go dropped(q) }, q)
 	return l
 }
 
-func prepare(tcp *net.TCPListener, e *peer.Engine, s *settings.Settings) *Listener {
-	l := &Listener{tcp: tcp, engine: e, settings: s}
-	l.returned.L = &l.mu
+func prepare(tcp *net.TCPListener, e *peer.Engine, s *settings.Settings) *queue {
+	q := &queue{tcp: tcp, engine: e, settings: s}
+	q.returned.L = &q.mu
 	socket, _ := tcp.SyscallConn() // fails for a nil listener only
-	l.doors = e.Listen(socket, taker{l}, s)
-	return l
+	q.doors = e.Listen(socket, q, s)
+	return q
 }
 
 // Listen listens on "tcp", "tcp4" or "tcp6". RDMA has ports of its own, so where the
@@ -84,43 +102,80 @@ func Listen(ctx context.Context, base *net.ListenConfig, network, address string
 		if !ok {
 			return plain, err
 		}
-		l := prepare(tcp, e, s)
-		if !anyPort || try == maxPorts || !l.doors.Taken() {
-			l.doors.Start()
-			return l, nil
+		q := prepare(tcp, e, s)
+		if !anyPort || try == maxPorts || !q.doors.Taken() {
+			return q.start(func(q *queue) { _ = q.close() }), nil
 		}
-		_ = l.Close()
+		_ = q.close()
 	}
 }
 
 // Addr implements net.Listener.
-func (l *Listener) Addr() net.Addr { return l.tcp.Addr() }
+func (l *Listener) Addr() net.Addr { return l.q.Addr() }
 
 // Accept implements net.Listener. It never fails because of one client, or waits for one.
 func (l *Listener) Accept() (net.Conn, error) {
-	l.mu.Lock()
-	if len(l.early) > 0 {
-		defer l.mu.Unlock()
-		if !l.deadline.IsZero() && time.Until(l.deadline) <= 0 {
-			return nil, &net.OpError{Op: "accept", Net: l.Addr().Network(), Addr: l.Addr(), Err: os.ErrDeadlineExceeded}
+	defer runtime.KeepAlive(l)
+	return l.q.accept()
+}
+
+// SetDeadline is that of *net.TCPListener.
+func (l *Listener) SetDeadline(t time.Time) error {
+	defer runtime.KeepAlive(l)
+	return l.q.setDeadline(t)
+}
+
+// SyscallConn is that of *net.TCPListener: only Control works.
+func (l *Listener) SyscallConn() (syscall.RawConn, error) {
+	socket, err := l.q.tcp.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	return rawListener{socket, l}, nil
+}
+
+// rawListener keeps its Listener from being collected.
+type rawListener struct {
+	syscall.RawConn
+	listener *Listener
+}
+
+func (r rawListener) Control(f func(fd uintptr)) error {
+	defer runtime.KeepAlive(r.listener)
+	return r.RawConn.Control(f)
+}
+
+// Close implements net.Listener. It frees the port and the doors, and resets the
+// connections that have not been accepted.
+func (l *Listener) Close() error {
+	l.cleanup.Stop()
+	return l.q.close()
+}
+
+func (q *queue) accept() (net.Conn, error) {
+	q.mu.Lock()
+	if len(q.early) > 0 {
+		defer q.mu.Unlock()
+		if !q.deadline.IsZero() && time.Until(q.deadline) <= 0 {
+			return nil, &net.OpError{Op: "accept", Net: q.Addr().Network(), Addr: q.Addr(), Err: os.ErrDeadlineExceeded}
 		}
-		c := l.early[0]
-		l.early[0], l.early = nil, l.early[1:]
+		c := q.early[0]
+		q.early[0], q.early = nil, q.early[1:]
 		return c, nil
 	}
-	l.inKernel++
-	l.mu.Unlock()
+	q.inKernel++
+	q.mu.Unlock()
 	var c accepted
-	tcp, err := l.tcp.AcceptTCP()
+	tcp, err := q.tcp.AcceptTCP()
 	if err == nil {
-		c = l.adopt(tcp)
+		c = q.adopt(tcp)
 	}
-	l.mu.Lock()
-	l.inKernel--
-	l.returned.Broadcast()
-	l.mu.Unlock()
+	q.mu.Lock()
+	q.inKernel--
+	q.returned.Broadcast()
+	q.mu.Unlock()
 	if errors.Is(err, net.ErrClosed) {
-		l.shutDown() // the program may have closed the listener that it wrapped
+		q.shutDown() // the program may have closed the listener that it wrapped
 	}
 	if err != nil {
 		return nil, err
@@ -128,12 +183,12 @@ func (l *Listener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-func (l *Listener) adopt(tcp *net.TCPConn) accepted {
-	if why := peer.WhyBare(l.settings); why != nil {
-		l.engine.Ledger.Bare(tcp, why)
+func (q *queue) adopt(tcp *net.TCPConn) accepted {
+	if why := peer.WhyBare(q.settings); why != nil {
+		q.engine.Ledger.Bare(tcp, why)
 		return tcp
 	}
-	return adopt(tcp, l.doors, l.settings)
+	return adopt(tcp, q.doors, q.settings)
 }
 
 func adopt(tcp *net.TCPConn, doors *peer.Doors, s *settings.Settings) *conn.Conn {
@@ -146,47 +201,48 @@ func adopt(tcp *net.TCPConn, doors *peer.Doors, s *settings.Settings) *conn.Conn
 	return c
 }
 
-// taker implements [peer.Listener].
-type taker struct{ *Listener }
+// Addr implements [peer.Listener].
+func (q *queue) Addr() net.Addr { return q.tcp.Addr() }
 
-func (taker) Prompt() bool { return true }
+// Prompt implements [peer.Listener].
+func (*queue) Prompt() bool { return true }
 
-func (t taker) TakeEarly(wanted func() bool) {
-	l := t.Listener
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for !l.closed && len(l.early) < maxEarly && wanted() {
-		if l.inKernel > 0 {
-			l.returned.Wait()
+// TakeEarly implements [peer.Listener].
+func (q *queue) TakeEarly(wanted func() bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for !q.closed && len(q.early) < maxEarly && wanted() {
+		if q.inKernel > 0 {
+			q.returned.Wait()
 			continue
 		}
-		tcp, err := l.acceptQueued()
+		tcp, err := q.acceptQueued()
 		if err != nil {
 			return
 		}
-		l.early = append(l.early, l.adopt(tcp))
+		q.early = append(q.early, q.adopt(tcp))
 	}
 }
 
 // acceptQueued accepts a connection that is in the kernel's queue, or soon will be. The caller
 // holds mu. A deadline that the program has set on the TCP listener itself cannot be read, and
 // so cannot be put back. It is replaced only if another process takes the connection first.
-func (l *Listener) acceptQueued() (*net.TCPConn, error) {
-	restore := func() { _ = l.tcp.SetDeadline(l.deadline) }
-	if !l.deadline.IsZero() { // it may have passed
+func (q *queue) acceptQueued() (*net.TCPConn, error) {
+	restore := func() { _ = q.tcp.SetDeadline(q.deadline) }
+	if !q.deadline.IsZero() { // it may have passed
 		defer restore()
-		_ = l.tcp.SetDeadline(time.Now().Add(earlyWait))
-		return l.tcp.AcceptTCP()
+		_ = q.tcp.SetDeadline(time.Now().Add(earlyWait))
+		return q.tcp.AcceptTCP()
 	}
-	if !sock.AwaitQueued(l.tcp, earlyWait) {
+	if !sock.AwaitQueued(q.tcp, earlyWait) {
 		return nil, os.ErrDeadlineExceeded
 	}
 	interrupted := make(chan struct{})
 	timer := time.AfterFunc(stolenAfter, func() {
-		_ = l.tcp.SetDeadline(sock.LongAgo)
+		_ = q.tcp.SetDeadline(sock.LongAgo)
 		close(interrupted)
 	})
-	tcp, err := l.tcp.AcceptTCP()
+	tcp, err := q.tcp.AcceptTCP()
 	if !timer.Stop() {
 		<-interrupted
 		restore()
@@ -194,29 +250,26 @@ func (l *Listener) acceptQueued() (*net.TCPConn, error) {
 	return tcp, err
 }
 
-// SetDeadline is that of *net.TCPListener.
-func (l *Listener) SetDeadline(t time.Time) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.deadline = t
-	return l.tcp.SetDeadline(t)
+func (q *queue) setDeadline(t time.Time) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.deadline = t
+	return q.tcp.SetDeadline(t)
 }
 
-// Close implements net.Listener. It frees the port and the doors, and resets the
-// connections that have not been accepted.
-func (l *Listener) Close() error {
-	l.doors.Close() // first, so that whoever finds the port free finds the doors free too
-	err := l.tcp.Close()
-	l.shutDown()
+func (q *queue) close() error {
+	q.doors.Close() // first, so that whoever finds the port free finds the doors free too
+	err := q.tcp.Close()
+	q.shutDown()
 	return err
 }
 
-func (l *Listener) shutDown() {
-	l.mu.Lock()
-	early := l.early
-	l.early, l.closed = nil, true
-	l.mu.Unlock()
-	l.doors.Close()
+func (q *queue) shutDown() {
+	q.mu.Lock()
+	early := q.early
+	q.early, q.closed = nil, true
+	q.mu.Unlock()
+	q.doors.Close()
 	for _, c := range early {
 		_ = c.SetLinger(0)
 		_ = c.Close()

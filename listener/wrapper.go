@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"reflect"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"syscall"
@@ -30,14 +31,16 @@ type Wrapper struct {
 	doors    *peer.Doors
 	ledger   *ledger.Ledger
 	socket   syscall.RawConn // nil if it cannot be found
-	waiting  atomic.Int32    // calls of Accept
+	waiting  *atomic.Int32   // calls of Accept
+	cleanup  runtime.Cleanup
 }
 
 // Wrap takes over a listener with a TCP address.
 func Wrap(inner net.Listener, e *peer.Engine, s *settings.Settings) *Wrapper {
-	w := &Wrapper{inner: inner, settings: s, ledger: e.Ledger, socket: socketOf(inner)}
-	w.doors = e.Listen(w.socket, wrapped{w, inner.Addr()}, s)
+	w := &Wrapper{inner: inner, settings: s, ledger: e.Ledger, socket: socketOf(inner), waiting: new(atomic.Int32)}
+	w.doors = e.Listen(w.socket, wrapped{w.waiting, inner.Addr()}, s)
 	w.doors.Start()
+	w.cleanup = runtime.AddCleanup(w, func(d *peer.Doors) { go d.Close() }, w.doors)
 	return w
 }
 
@@ -115,6 +118,7 @@ var errEnded = reason.New(reason.Wrapped, "the connection had been used or reset
 // Accept implements net.Listener. It calls no method of a connection that it passes on,
 // since even the addresses of some wait for the client.
 func (w *Wrapper) Accept() (net.Conn, error) {
+	defer runtime.KeepAlive(w)
 	w.waiting.Add(1)
 	c, err := w.inner.Accept()
 	w.waiting.Add(-1)
@@ -145,16 +149,18 @@ func (w *Wrapper) SetDeadline(t time.Time) error {
 
 // Close implements net.Listener.
 func (w *Wrapper) Close() error {
+	w.cleanup.Stop()
 	w.doors.Close()
 	return w.inner.Close()
 }
 
 // wrapped implements [peer.Listener]. Nothing is taken early, which would get round a limit.
+// It does not refer to the Wrapper, so that one which is dropped can be collected.
 type wrapped struct {
-	wrapper *Wrapper
+	waiting *atomic.Int32
 	addr    net.Addr
 }
 
 func (w wrapped) Addr() net.Addr      { return w.addr }
-func (w wrapped) Prompt() bool        { return w.wrapper.waiting.Load() > 0 }
+func (w wrapped) Prompt() bool        { return w.waiting.Load() > 0 }
 func (wrapped) TakeEarly(func() bool) {}

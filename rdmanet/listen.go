@@ -22,7 +22,7 @@ type ListenConfig struct {
 // Listen is [net.Listen] for clients on every transport. A transport that cannot
 // be offered is no error: [Stats] lists it, and it is tried again later.
 //
-// The listener also has the SetDeadline method of *net.TCPListener.
+// The listener also has the SetDeadline and SyscallConn methods of *net.TCPListener.
 func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }
