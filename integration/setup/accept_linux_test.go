@@ -27,8 +27,7 @@ import (
 
 // listenAndCount returns a function that counts the connections in the kernel's queue.
 func (r *rig) listenAndCount() (queued func() int) {
-
-	tcp, err := net.ListenTCP("tcp", &net.TCPAddr{IP: loopback.AsSlice()})
+	tcp, err := net.ListenTCP("tcp", &net.TCPAddr{IP: r.host.AsSlice()})
 	require.NoError(r.t, err)
 	socket, err := tcp.SyscallConn()
 	require.NoError(r.t, err)
@@ -70,6 +69,14 @@ func TestOnlyAcceptTakesAnotherProcessesDialFromTheKernel(t *testing.T) {
 }
 
 func TestDialThatCannotGoOnHasItsConnectionTakenEarlyAndInOrder(t *testing.T) {
+	takenEarlyAndInOrder(t, onBothFabrics)
+}
+
+func TestRDMADialThatCannotGoOnHasItsConnectionTakenEarlyAndInOrder(t *testing.T) {
+	takenEarlyAndInOrder(t, func(t *testing.T, test func(*testing.T, *rig)) { test(t, rdmaRig(t)) })
+}
+
+func takenEarlyAndInOrder(t *testing.T, onFabrics func(*testing.T, func(*testing.T, *rig))) {
 	for name, prepare := range map[string]func(*rig){
 		"from the same process": func(*rig) {},
 		"without TCP": func(r *rig) {
@@ -77,7 +84,7 @@ func TestDialThatCannotGoOnHasItsConnectionTakenEarlyAndInOrder(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			onBothFabrics(t, func(t *testing.T, r *rig) {
+			onFabrics(t, func(t *testing.T, r *rig) {
 				prepare(r)
 				queued := r.listenAndCount()
 				var dialed []net.Conn
@@ -95,26 +102,32 @@ func TestDialThatCannotGoOnHasItsConnectionTakenEarlyAndInOrder(t *testing.T) {
 }
 
 func TestConnectionTakenEarlyIsTreatedAsInTheKernelsQueue(t *testing.T) {
-	onBothFabrics(t, func(t *testing.T, r *rig) {
-		queued := r.listenAndCount()
-		first, plain, last := r.dial(r.address()), r.dialPlain(), r.dial(r.address())
-		require.Zero(t, queued())
+	onBothFabrics(t, treatedAsInTheKernelsQueue)
+}
 
-		require.NoError(t, r.listener.SetDeadline(sock.LongAgo))
-		_, err := r.listener.Accept()
-		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-		require.IsType(t, &net.OpError{}, err) //nolint:testifylint // It must be the outermost type.
-		requireExchange(t, first, r.accept())
+func TestRDMAConnectionTakenEarlyIsTreatedAsInTheKernelsQueue(t *testing.T) {
+	treatedAsInTheKernelsQueue(t, rdmaRig(t))
+}
 
-		require.NoError(t, r.listener.Close())
-		for _, c := range []net.Conn{plain, last} {
-			require.NoError(t, c.SetDeadline(time.Now().Add(testnet.Patience)))
-			_, err := c.Read(make([]byte, 1))
-			require.ErrorIs(t, err, syscall.ECONNRESET)
-		}
-		_, err = r.listener.Accept()
-		require.ErrorIs(t, err, net.ErrClosed)
-	})
+func treatedAsInTheKernelsQueue(t *testing.T, r *rig) {
+	queued := r.listenAndCount()
+	first, plain, last := r.dial(r.address()), r.dialPlain(), r.dial(r.address())
+	require.Zero(t, queued())
+
+	require.NoError(t, r.listener.SetDeadline(sock.LongAgo))
+	_, err := r.listener.Accept()
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+	require.IsType(t, &net.OpError{}, err) //nolint:testifylint // It must be the outermost type.
+	requireExchange(t, first, r.accept())
+
+	require.NoError(t, r.listener.Close())
+	for _, c := range []net.Conn{plain, last} {
+		require.NoError(t, c.SetDeadline(time.Now().Add(testnet.Patience)))
+		_, err := c.Read(make([]byte, 1))
+		require.ErrorIs(t, err, syscall.ECONNRESET)
+	}
+	_, err = r.listener.Accept()
+	require.ErrorIs(t, err, net.ErrClosed)
 }
 
 func TestPastTheLimitOnWaitingCallsDialsGetTCP(t *testing.T) {

@@ -16,11 +16,13 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/go-rdma/rdma/fallback"
+	"github.com/go-rdma/rdma/internal/budget"
 	"github.com/go-rdma/rdma/internal/ledger"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/link/rdma"
 	"github.com/go-rdma/rdma/internal/link/shm"
 	"github.com/go-rdma/rdma/internal/peer"
+	"github.com/go-rdma/rdma/internal/process"
 	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/testkit/lab"
@@ -230,14 +232,15 @@ func (s *side) holdAt(t *testing.T, kind wire.Kind, on *atomic.Bool) (resume fun
 type rig struct {
 	t              *testing.T
 	client, server *side
-	network        *sim.Network // nil on shared memory
+	network        *sim.Network // nil unless it is simulated
+	host           netip.Addr   // on which the transport works
 	dialer         *fallback.Dialer
 	base           net.Dialer
 	listener       *listener.Listener
 }
 
 func newRig(t *testing.T, client, server link.Transport) *rig {
-	r := &rig{t: t, client: newSide(client), server: newSide(server)}
+	r := &rig{t: t, host: loopback, client: newSide(client), server: newSide(server)}
 	r.dialer = &fallback.Dialer{Engine: r.client.engine}
 	return r
 }
@@ -245,6 +248,18 @@ func newRig(t *testing.T, client, server link.Transport) *rig {
 func shmRig(t *testing.T) *rig {
 	leak.Check(t)
 	return newRig(t, shm.Transport{}, shm.Transport{})
+}
+
+// rdmaRig is on this host's device.
+func rdmaRig(t *testing.T) *rig {
+	host := lab.RequireRDMA(t)
+	leak.Check(t)
+	onDevice := func() link.Transport {
+		return &rdma.Transport{Provider: process.Provider, Budget: budget.Pinned(settings.GiB)}
+	}
+	r := newRig(t, onDevice(), onDevice())
+	r.host = host
+	return r
 }
 
 func simRig(t *testing.T) *rig { return simRigWith(t, sim.Seeded(uint64(len(t.Name())))) }
@@ -278,7 +293,9 @@ func onBothFabrics(t *testing.T, test func(*testing.T, *rig)) {
 
 func (r *rig) listen() { r.listenWith(new(net.ListenConfig)) }
 
-func (r *rig) listenWith(lc *net.ListenConfig) { r.listenAt(lc, "127.0.0.1:0") }
+func (r *rig) listenWith(lc *net.ListenConfig) {
+	r.listenAt(lc, netip.AddrPortFrom(r.host, 0).String())
+}
 
 func (r *rig) listenAt(lc *net.ListenConfig, address string) {
 	l, err := lc.Listen(r.t.Context(), "tcp", address)
