@@ -4,12 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/go-rdma/rdma/cmd/rdmanet/internal/operator"
+	"github.com/go-rdma/rdma/internal/settings"
 	"github.com/go-rdma/rdma/internal/status"
 	"github.com/go-rdma/rdma/rdmanet"
 )
@@ -21,6 +21,22 @@ type orderResult struct {
 	Transports []string     `json:"transports"`
 	Moving     int          `json:"moving"`
 	Error      string       `json:"error,omitempty"`
+}
+
+// drainable is a requirement without TCP.
+type drainable struct{ requirement }
+
+func (d *drainable) Set(list string) error {
+	for _, name := range settings.Fields(list) {
+		var t rdmanet.Transport
+		switch err := t.UnmarshalText([]byte(name)); {
+		case err != nil:
+			return fmt.Errorf("%q is not a transport; want shm, rdma or both", name)
+		case t == rdmanet.TCP:
+			return errors.New("tcp is never drained; want shm, rdma or both")
+		}
+	}
+	return d.requirement.Set(list)
 }
 
 func newDrain() *cobra.Command {
@@ -46,7 +62,7 @@ func newResume() *cobra.Command {
 func newOrder(verb status.Verb, cmd *cobra.Command, outcome func(orderResult) string) *cobra.Command {
 	var (
 		asJSON  bool
-		chosen  requirement
+		chosen  drainable
 		request = operator.Request{Verb: verb, Timeout: answerTime}
 	)
 	cmd.Use, cmd.Args, cmd.ValidArgsFunction = string(verb)+" PID", operands("PID"), cobra.NoFileCompletions
@@ -54,9 +70,6 @@ func newOrder(verb status.Verb, cmd *cobra.Command, outcome func(orderResult) st
 		pid, err := parsePID(args[0])
 		if err != nil {
 			return err
-		}
-		if slices.Contains(chosen, rdmanet.TCP) {
-			return errors.New("tcp is never drained; want shm, rdma or both")
 		}
 		for _, t := range []rdmanet.Transport{rdmanet.SharedMemory, rdmanet.RDMA} {
 			if chosen.metBy(t) {
