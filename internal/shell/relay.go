@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/internal/bubble"
 	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/wire"
@@ -19,8 +20,9 @@ import (
 type relay struct {
 	near, far *net.TCPConn
 	sent      chan struct{} // closed when the near end's output has been passed on to its end
-	pending   atomic.Bool   // a part of that output waits
-	passed    atomic.Uint64 // pieces of it so far
+	passed    atomic.Uint64 // pieces of that output so far
+	pending   atomic.Bool   // a part of it waits; changed under the stream's mu
+	linger    int           // the program's, while pending gives the connection zero
 }
 
 // relayBuffer keeps small what only this process can still deliver.
@@ -45,6 +47,7 @@ func (s *stream) startRelay() (err error) {
 		}
 		r.sent = make(chan struct{})
 		_, _ = r.near.SetWriteBuffer(relayBuffer), r.far.SetReadBuffer(relayBuffer)
+		_ = r.near.SetLinger(conn.Linger(s.conn))
 		_ = r.near.SetReadDeadline(s.reading.deadline)
 		_ = r.near.SetWriteDeadline(s.writing.deadline)
 		relayed.Store(sock.Ends(r.near), wire.Ends{Local: sock.AddrPort(s.conn.LocalAddr()), Remote: sock.AddrPort(s.conn.RemoteAddr())})
@@ -87,14 +90,14 @@ func (s *stream) runRelay(r *relay) {
 	received := make(chan struct{})
 	go func() {
 		defer close(received)
-		s.takeOver(&s.reading)
+		s.takeOverReading()
 		if _, err := io.Copy(r.far, s.conn); err == nil {
 			_ = r.far.CloseWrite()
 		} else {
 			sock.Reset(r.far)
 		}
 	}()
-	s.takeOver(&s.writing)
+	s.takeOverWriting()
 	switch err := s.sendRelayed(r); {
 	case err == nil:
 		_ = s.conn.CloseWrite()
@@ -102,21 +105,26 @@ func (s *stream) runRelay(r *relay) {
 		_ = s.conn.SetLinger(0)
 	}
 	close(r.sent)
-	// A closed near end shows only by the reset with which it answers data, or keepalive.
-	for tick := time.Tick(time.Second); !sock.HealthOf(r.far).Closed && !isClosed(received); {
-		select {
-		case <-received:
-		case <-tick:
-		}
-	}
+	r.awaitEnd(received)
 	unregister(s.fd, s)
 	relayed.Delete(sock.Ends(r.near))
 	_ = s.conn.Close()
 	_ = r.far.Close()
 }
 
-// sendRelayed copies the near end's output. While more of that waits, an exit must reset the
-// connection, or the peer would take a part of the stream for the whole.
+// awaitEnd waits until the input has been received, or the near end is closed. That shows only
+// by the reset with which it answers data, or keepalive.
+func (r *relay) awaitEnd(received <-chan struct{}) {
+	for tick := time.Tick(time.Second); !sock.HealthOf(r.far).Closed; {
+		select {
+		case <-received:
+			return
+		case <-tick:
+		}
+	}
+}
+
+// sendRelayed copies the near end's output.
 func (s *stream) sendRelayed(r *relay) error {
 	for buffer := make([]byte, relayBuffer); ; {
 		n, err := r.far.Read(buffer)
@@ -125,37 +133,52 @@ func (s *stream) sendRelayed(r *relay) error {
 		} else if err != nil {
 			return err
 		}
-		if !r.pending.Swap(true) {
-			_ = s.conn.SetLinger(0)
+		if !r.pending.Load() {
+			s.beginPending(r)
 		}
 		if _, err := s.conn.Write(buffer[:n]); err != nil {
 			return err
 		}
 		if r.passed.Add(1); !sock.InputOf(r.far).Data {
-			_ = s.conn.SetLinger(-1)
-			r.pending.Store(false)
+			s.endPending(r)
 		}
 	}
 }
 
-func isClosed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
+// beginPending makes an exit reset the connection while output waits in the relay, or the peer
+// would take a part of the stream for the whole.
+func (s *stream) beginPending(r *relay) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r.pending.Store(true)
+	r.linger = conn.Linger(s.conn)
+	_ = s.conn.SetLinger(0)
 }
 
-// takeOver waits for the direction's calls on the connection, and keeps later ones from it.
-func (s *stream) takeOver(d *direction) {
-	// A copy that waits for its source would never end. The connection keeps writes whole itself.
-	if d == &s.reading {
-		d.calls.Lock() // for good
-	}
-	for began := time.Now(); d == &s.writing && !d.calls.TryLock() && time.Since(began) < flushWait; {
+func (s *stream) endPending(r *relay) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_ = s.conn.SetLinger(r.linger)
+	r.pending.Store(false)
+}
+
+// takeOverReading waits for the reads on the connection, and keeps later ones from it.
+func (s *stream) takeOverReading() {
+	s.reading.calls.Lock() // for good
+	s.markRelayed(&s.reading)
+}
+
+// takeOverWriting does that for writes, but waits only briefly, since a copy that waits for its
+// source would never end. The connection keeps writes whole itself.
+func (s *stream) takeOverWriting() {
+	for began := time.Now(); !s.writing.calls.TryLock() && time.Since(began) < flushWait; {
 		time.Sleep(time.Millisecond)
 	}
+	s.markRelayed(&s.writing)
+}
+
+// markRelayed frees the connection of the program's deadlines, which the near end has.
+func (s *stream) markRelayed(d *direction) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	_ = s.applyDeadline(d, time.Time{})

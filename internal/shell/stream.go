@@ -25,7 +25,7 @@ type stream struct {
 	reading, writing direction
 	raw              rawRead
 
-	mu sync.Mutex // held while the relay is made, and for deadlines
+	mu sync.Mutex // held while the relay is made, and for deadlines and linger
 }
 
 // direction lets calls that began before the relay end on the connection.
@@ -44,7 +44,6 @@ type endpoint interface {
 	syscall.Conn
 	CloseRead() error
 	CloseWrite() error
-	SetLinger(seconds int) error
 }
 
 func newStream(c *conn.Conn) *stream {
@@ -183,7 +182,23 @@ func (s *stream) applyDeadline(d *direction, t time.Time) error {
 	return d.set(s.conn, t)
 }
 
-func (s *stream) SetLinger(seconds int) error { return s.endpoint().SetLinger(seconds) }
+// SetLinger sets a relay's too: its near end decides how Close ends the stream, and the
+// connection how an exit does.
+func (s *stream) SetLinger(seconds int) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if r := s.relay.Load(); r != nil {
+		if err := r.near.SetLinger(seconds); err != nil {
+			return err
+		}
+		r.linger = seconds
+		if !r.pending.Load() {
+			_ = s.conn.SetLinger(seconds) // the relay may have closed it
+		}
+		return nil
+	}
+	return s.conn.SetLinger(seconds)
+}
 
 // The other options concern the network, and so always the lifeline.
 
