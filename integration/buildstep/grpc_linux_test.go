@@ -13,10 +13,6 @@ import (
 
 const grpcModule = "google.golang.org/grpc@v1.85.0"
 
-// These leave a listener or a connection open, for which gRPC's check for leaks finds our
-// goroutines. That would also switch the check off for later tests.
-const untidy = "GoAwayStreamIDSmallerThanCreatedStreams|InvalidStreamIDSmallerThanPrevious"
-
 func TestGRPCsEndToEndTests(t *testing.T) {
 	needFull(t)
 	var module struct{ Dir string }
@@ -24,10 +20,9 @@ func TestGRPCsEndToEndTests(t *testing.T) {
 	dir, plain, converted := filepath.Join(module.Dir, "test"), filepath.Join(t.TempDir(), "plain"), filepath.Join(t.TempDir(), "converted")
 	run(t, dir, "go", "test", "-vet=off", "-c", "-o", plain)
 	run(t, dir, tool(t), "go", "test", "-vet=off", "-c", "-o", converted)
-	const skip = "SKIP=/(" + untidy + ")"
-	reference, all := runTests(t, dir, plain, skip)
+	reference, all := runTests(t, dir, plain)
 	for _, mode := range []string{"background", "dial"} {
-		got, byLoopback := runTests(t, dir, converted, skip, "RDMANET_UPGRADE="+mode)
+		got, byLoopback := runTests(t, dir, converted, "RDMANET_UPGRADE="+mode)
 		compare(t, mode, reference, got)
 		if t.Logf("%s: loopback carried %d bytes, and %d for plain Go", mode, byLoopback, all); mode == "dial" {
 			assert.Less(t, byLoopback, all*3/4, "bytes go by shared memory")

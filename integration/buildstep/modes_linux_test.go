@@ -50,6 +50,8 @@ func TestModes(t *testing.T) {
 		"no-cgo":             {[]string{"CGO_ENABLED=0"}, withoutRDMA, "since cgo is off"},
 		"netgo":              {[]string{"-tags=netgo"}, withoutRDMA, "since it has the tag netgo"},
 		"oldest":             {[]string{"GOTOOLCHAIN=" + oldest}, withRDMA, ""},
+		"oldest-race":        {[]string{"GOTOOLCHAIN=" + oldest, "-race"}, withRDMA, ""},
+		"newest-race":        {[]string{"GOTOOLCHAIN=" + newest, "-race"}, withRDMA, ""},
 		"oldest-unoptimized": {[]string{"GOTOOLCHAIN=" + oldest, "-gcflags=all=-N -l"}, withRDMA, ""},
 		"newest-unoptimized": {[]string{"GOTOOLCHAIN=" + newest, "-gcflags=all=-N -l"}, withRDMA, ""},
 		"newest":             {[]string{"GOTOOLCHAIN=" + newest}, withRDMA, ""},
@@ -64,6 +66,7 @@ func TestModes(t *testing.T) {
 			}
 			requireIdentity(t, program, c.transports)
 			checkEveryWay(t, lab.Loopback(), lab.Loopback(), program, "GOCOVERDIR="+t.TempDir())
+			checkGoroutines(t, program, "GOCOVERDIR="+t.TempDir())
 		})
 	}
 }

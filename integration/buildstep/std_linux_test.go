@@ -36,7 +36,7 @@ type outcome struct{ action, output string }
 // runTests runs a package's tests in a network that has only loopback, and returns its bytes too.
 func runTests(t *testing.T, dir, program string, env ...string) (outcomes map[string]outcome, byLoopback int) {
 	t.Helper()
-	const script = `ip link set lo up && go tool test2json "$0" -test.short -test.v=test2json -test.timeout=10m -test.skip="$SKIP"; grep lo: /proc/net/dev >&2`
+	const script = `ip link set lo up && go tool test2json "$0" -test.short -test.v=test2json -test.timeout=10m; grep lo: /proc/net/dev >&2`
 	r := run(t, dir, append(env, "unshare", "--net", "--map-root-user", "sh", "-c", script, program)...)
 	outcomes = map[string]outcome{}
 	for line := range strings.Lines(r.stdout) {

@@ -4,7 +4,9 @@ package buildstep
 
 import (
 	"fmt"
+	"go/version"
 	"os"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -153,14 +155,53 @@ func TestRDMAWays(t *testing.T) {
 	})
 }
 
+// ours is in the traceback of each goroutine of the tool's copy of the library.
+const ours = "internal/rdmanet/"
+
+// idle returns what a process has, and whether any goroutine is ours, of the system's too.
+func idle(t *testing.T, words ...string) (counts string, hasOurs bool) {
+	t.Helper()
+	r := attempt(t, ".", append([]string{"GOTRACEBACK=system"}, words...)...)
+	require.Contains(t, r.stderr, "panic: only a traceback")
+	return r.stdout, strings.Contains(r.stderr, ours)
+}
+
 func TestAProgramWithoutTCPHasNothingOfOurs(t *testing.T) {
-	assert.Equal(t, run(t, ".", plainWays(t), "idle"), run(t, ".", convertedWays(t), "idle"))
+	want, _ := idle(t, plainWays(t), "idle")
+	got, hasOurs := idle(t, convertedWays(t), "idle")
+	assert.Equal(t, want, got)
+	assert.False(t, hasOurs)
+}
+
+// checkGoroutines runs a program with a listener and an upgraded connection open.
+func checkGoroutines(t *testing.T, program string, env ...string) {
+	t.Helper()
+	for _, mode := range []string{"background", "dial"} {
+		r := attempt(t, ".", slices.Concat(patient, env, []string{"RDMANET_UPGRADE=" + mode, "GOTRACEBACK=system", program, "goroutines"})...)
+		assert.Equal(t, "2 counted, 2 stacks, 2 profiled\n", r.stdout, "%s: %s", mode, r.stderr)
+		assert.Contains(t, r.stderr, "created by "+ours, mode)
+	}
+}
+
+func TestAProgramSeesOnlyItsOwnGoroutines(t *testing.T) { checkGoroutines(t, convertedWays(t)) }
+
+func TestOurGoroutinesWorkInABubbleAndShowTheirPanics(t *testing.T) {
+	if version.Compare(runtime.Version(), "go1.25") < 0 {
+		t.Skip("needs testing/synctest")
+	}
+	r := attempt(t, ".", slices.Concat(patient, []string{"RDMANET_UPGRADE=dial", "GOTRACEBACK=single", convertedWays(t), "bubble"})...)
+	assert.Equal(t, "hello\nhello\n", r.stdout)
+	assert.Regexp(t, `(?s)^panic: in a raw read.*main\.inBubbles.*created by `+ours, r.stderr)
 }
 
 func TestOnlyTCPSwitchesAllOff(t *testing.T) {
-	want := run(t, ".", plainWays(t), "idle", "tcp")
-	assert.NotEqual(t, want, run(t, ".", convertedWays(t), "idle", "tcp"))
-	assert.Equal(t, want, run(t, ".", "RDMANET_TRANSPORTS=tcp", convertedWays(t), "idle", "tcp"))
+	want, _ := idle(t, plainWays(t), "idle", "tcp")
+	got, hasOurs := idle(t, convertedWays(t), "idle", "tcp")
+	assert.NotEqual(t, want, got)
+	assert.True(t, hasOurs)
+	got, hasOurs = idle(t, "RDMANET_TRANSPORTS=tcp", convertedWays(t), "idle", "tcp")
+	assert.Equal(t, want, got)
+	assert.False(t, hasOurs)
 	startHere(t, convertedWays(t), "RDMANET_TRANSPORTS=tcp", "RDMANET_UPGRADE=dial").checkOnTCP(t, everyWay...)
 }
 
@@ -183,5 +224,43 @@ func TestAwkwardMoments(t *testing.T) {
 		if moment != "after-a-peek" { // epoll is refused after an upgrade
 			assert.Equal(t, want, run(t, ".", slices.Concat(patient, []string{"RDMANET_UPGRADE=dial", convertedWays(t), moment})...).stdout, moment)
 		}
+	}
+}
+
+// relayed runs a command in dial mode, where File gives a relay, and then for plain Go.
+func relayed(t *testing.T, words ...string) (got, onTCP string) {
+	t.Helper()
+	got = run(t, ".", slices.Concat(patient, []string{"RDMANET_UPGRADE=dial", convertedWays(t)}, words)...).stdout
+	got, isRelay := strings.CutPrefix(got, "relay: ")
+	require.True(t, isRelay, got)
+	return got, strings.TrimPrefix(run(t, ".", append([]string{plainWays(t)}, words...)...).stdout, "socket: ")
+}
+
+func TestARelayKeepsTheProgramsLinger(t *testing.T) {
+	for _, when := range []string{"before", "after"} {
+		for seconds, want := range map[string]string{"-1": "linger -1, EOF\n", "0": "linger 0, reset\n", "7": "linger 7, EOF\n"} {
+			got, onTCP := relayed(t, "linger", when, seconds)
+			assert.Equal(t, want, onTCP, when)
+			assert.Equal(t, want, got, when)
+		}
+	}
+}
+
+func TestCloseEmptiesTheRelayBeforeAnExit(t *testing.T) {
+	got, onTCP := relayed(t, "late-reader", "close")
+	assert.Equal(t, "whole, EOF\n", onTCP)
+	assert.Equal(t, onTCP, got)
+}
+
+func TestAnExitWithAFullRelayResets(t *testing.T) {
+	got, _ := relayed(t, "late-reader", "exit")
+	assert.Equal(t, "cut short, reset\n", got)
+}
+
+// The shorter a dial's time, the earlier in its upgrade it gives up and writes bare bytes.
+func TestFileStraightAfterAccept(t *testing.T) {
+	for _, timeout := range []string{"", "200us", "1ms", "5ms"} {
+		r := run(t, ".", "RDMANET_UPGRADE=dial", "RDMANET_SETUP_TIMEOUT="+timeout, convertedWays(t), "file-after-accept")
+		assert.Equal(t, result{stdout: "100 intact\n"}, r, timeout)
 	}
 }

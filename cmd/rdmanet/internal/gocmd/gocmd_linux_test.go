@@ -19,7 +19,7 @@ import (
 func fakeToolchain(t *testing.T) environment {
 	t.Helper()
 	root := t.TempDir()
-	for _, pkg := range []string{"net", "syscall", "internal/poll", "cmd/vendor/golang.org/x/sys/unix"} {
+	for _, pkg := range []string{"net", "syscall", "internal/poll", "runtime", "cmd/vendor/golang.org/x/sys/unix"} {
 		require.NoError(t, os.MkdirAll(filepath.Join(root, "src", pkg), 0o777))
 		files, err := filepath.Glob(filepath.Join(build.Default.GOROOT, "src", pkg, "*.go"))
 		require.NoError(t, err)
@@ -118,6 +118,7 @@ func TestRefusals(t *testing.T) {
 
 	for name, c := range map[string]struct{ file, old, new, why string }{
 		"changed": {"syscall/syscall_linux.go", "func Syscall6(trap,", "func Syscall6(number,", "Syscall6.* 0 times"},
+		"runtime": {"runtime/proc.go", "isSystemGoroutine(newg, false)", "isSystemGoroutine(newg)", "package runtime .* 0 times"},
 		"twice":   {"net/tcpsock.go", "package net", "package net // &TCPConn{conn{fd}}", "2 times"},
 		"method":  {"net/tcpsock.go", "type TCPAddr struct", "func (*TCPConn) Peek() {}\ntype TCPAddr struct", "new method, Peek"},
 	} {

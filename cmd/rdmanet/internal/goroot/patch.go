@@ -1,11 +1,13 @@
 package goroot
 
 import (
+	"errors"
 	"fmt"
 	"go/ast"
 	"go/build"
 	"go/parser"
 	"go/token"
+	"io/fs"
 	"maps"
 	"os"
 	"path"
@@ -72,7 +74,23 @@ var edits = map[string][]edit{
 		insert("func DupCloseOnExec(fd int) (int, string, error) {",
 			`fd, refusal := syscall.RdmanetDuplicate(fd); if refusal != 0 { return -1, "dup", refusal }`),
 	},
+	// The library's goroutines count as the runtime's own, so a program's checks for leaks do not
+	// see them. Unlike those they inherit a synctest bubble, whose channels they may have to use.
+	"runtime": {
+		{
+			`return stringslite.HasPrefix(funcname(f), "runtime.")`,
+			`name := funcname(f); return stringslite.HasPrefix(name, "runtime.") || stringslite.HasPrefix(name, "` + home + `/")`,
+		},
+		{
+			"if isSystemGoroutine(newg, false) {\n\t\tsched.ngsys.Add(1)\n",
+			"system := isSystemGoroutine(newg, false); if system { sched.ngsys.Add(1) }\n" +
+				`	if system && !stringslite.HasPrefix(funcname(findfunc(newg.startpc)), "` + home + `/") {` + "\n",
+		},
+	},
 }
+
+// onlyFiles names those with edits, for a package that is too large to read at every build.
+var onlyFiles = map[string][]string{"runtime": {"proc.go", "traceback.go"}}
 
 // innerEdits make the engine's copy of package net share the real one's sockets.
 var innerEdits = []edit{
@@ -103,16 +121,22 @@ type sources map[string]string
 
 // read returns the files of a package that are built for Linux without cgo, less its tests.
 func read(root, pkg string) (sources, error) {
-	linux := build.Default
-	linux.GOOS, linux.GOARCH, linux.CgoEnabled, linux.BuildTags = "linux", "amd64", false, []string{"netgo"}
-	p, err := linux.ImportDir(filepath.Join(root, "src", pkg), 0)
-	if err != nil {
-		return nil, err
+	dir, names := filepath.Join(root, "src", pkg), onlyFiles[pkg]
+	if names == nil {
+		linux := build.Default
+		linux.GOOS, linux.GOARCH, linux.CgoEnabled, linux.BuildTags = "linux", "amd64", false, []string{"netgo"}
+		p, err := linux.ImportDir(dir, 0)
+		if err != nil {
+			return nil, err
+		}
+		names = p.GoFiles
 	}
 	files := sources{}
-	for _, name := range p.GoFiles {
-		text, err := os.ReadFile(filepath.Join(p.Dir, name))
-		if err != nil {
+	for _, name := range names {
+		text, err := os.ReadFile(filepath.Join(dir, name))
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil, &UnexpectedError{fmt.Sprintf("package %s has no file %s", pkg, name)}
+		} else if err != nil {
 			return nil, err
 		}
 		files[name] = string(text)

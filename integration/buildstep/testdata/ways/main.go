@@ -2,7 +2,7 @@
 //
 //	ways echo HOST      prints its address, and then a line for each connection that has ended
 //	ways try ADDRESS    reads lines of "WAY fresh|busy", and answers each
-//	ways idle [tcp]     prints what the process has, with a TCP connection or without
+//	ways idle [tcp]     prints what the process has, with a TCP connection or without, and panics
 //	ways exit           exits with status 7
 //	ways wait           prints a line, and waits for the end of its input
 //
@@ -151,5 +151,6 @@ func idle() {
 		}
 	}
 	fmt.Printf("%d goroutines, %d descriptors, %d libraries\n", runtime.NumGoroutine(), len(must(os.ReadDir("/proc/self/fd"))), libraries)
-	runtime.KeepAlive([]any{udp, local, open})
+	defer runtime.KeepAlive([]any{udp, local, open})
+	panic("only a traceback shows the system's goroutines")
 }
