@@ -30,13 +30,23 @@ var inspecting = map[string]string{
 
 const oneSendfile = "wants a single call of sendfile for the whole copy"
 
+// onLoopback are the tests of package net whose bytes cross loopback in any mode. They have
+// nearly all of the package's bytes, and so are left out of its count.
+var onLoopback = []string{
+	"TestSplice",                    // gives descriptors to children, so that 5 GiB go through relays
+	"TestSendfile.*",                // sends a file straight after Accept, before the dialer has called
+	"TestEndlessWrite",              // writes on the kernel's socket itself
+	"TestWriteTimeoutMustNotReturn", // accepts nothing
+	"TestAllocs",                    // is UDP
+}
+
 // outcome is how a test has ended.
 type outcome struct{ action, output string }
 
 // runTests runs a package's tests in a network that has only loopback, and returns its bytes too.
 func runTests(t *testing.T, dir, program string, env ...string) (outcomes map[string]outcome, byLoopback int) {
 	t.Helper()
-	const script = `ip link set lo up && go tool test2json "$0" -test.short -test.v=test2json -test.timeout=10m; grep lo: /proc/net/dev >&2`
+	const script = `ip link set lo up && go tool test2json "$0" -test.short -test.v=test2json -test.timeout=10m -test.skip="$SKIP"; grep lo: /proc/net/dev >&2`
 	r := run(t, dir, append(env, "unshare", "--net", "--map-root-user", "sh", "-c", script, program)...)
 	outcomes = map[string]outcome{}
 	for line := range strings.Lines(r.stdout) {
@@ -88,9 +98,12 @@ func TestTheStandardLibrarysTests(t *testing.T) {
 			for _, mode := range []string{"background", "dial"} {
 				got, byLoopback := runTests(t, dir, filepath.Join(converted, name), "RDMANET_UPGRADE="+mode)
 				compare(t, mode, reference, got)
-				t.Logf("%s: loopback carried %d bytes, and %d for plain Go", mode, byLoopback, all)
-				// Most bytes of package net's tests belong to helpers that are given a descriptor.
-				if mode == "dial" && pkg != "net" {
+				if mode == "dial" && pkg == "net" {
+					skip := "SKIP=^(" + strings.Join(onLoopback, "|") + ")$"
+					_, all = runTests(t, dir, filepath.Join(plain, name), skip)
+					_, byLoopback = runTests(t, dir, filepath.Join(converted, name), skip, "RDMANET_UPGRADE=dial")
+				}
+				if t.Logf("%s: loopback carried %d bytes, and %d for plain Go", mode, byLoopback, all); mode == "dial" {
 					assert.Less(t, byLoopback, all*3/4, "bytes go by shared memory")
 				}
 				assert.NotContains(t, got[""].output, "goroutine ", "%s: the package's own check for leaks", mode)
