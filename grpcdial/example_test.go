@@ -16,8 +16,8 @@ import (
 )
 
 func Example() {
-	// The server listens with rdmanet.
-	l, err := rdmanet.Listen("tcp", "127.0.0.1:0")
+	// The server swaps its listener.
+	l, err := grpcdial.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		log.Panic(err)
 	}
@@ -45,7 +45,7 @@ func Example() {
 
 // This client is held to TCP. Both ends ask what they got.
 func ExampleWithDialer() {
-	l, err := rdmanet.Listen("tcp", "127.0.0.1:0")
+	l, err := grpcdial.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		log.Panic(err)
 	}

@@ -1,10 +1,12 @@
-// Package grpcdial connects gRPC clients through rdmanet.
+// Package grpcdial connects gRPC clients and servers through rdmanet.
 //
 // A client adds one option:
 //
 //	cc, err := grpc.NewClient(target, grpcdial.Option(), grpc.WithTransportCredentials(creds))
 //
-// A server needs no option: it serves a listener from [rdmanet.Listen].
+// A server swaps its listener:
+//
+//	l, err := grpcdial.Listen("tcp", address) // was net.Listen
 //
 // The dialer does what gRPC's own does: it follows HTTPS_PROXY and NO_PROXY,
 // reaches Unix sockets, and switches on TCP keepalive with the system's periods.
@@ -82,10 +84,12 @@ func (d dialer) dial(ctx context.Context, target string) (net.Conn, error) {
 			return nil, err
 		}
 		if proxy != nil {
-			return dialThrough(ctx, &base, proxy, address)
+			c, err := dialThrough(ctx, &base, proxy, address)
+			return dialed(c), err
 		}
 	}
-	return base.DialContext(ctx, network, address)
+	c, err := base.DialContext(ctx, network, address)
+	return dialed(c), err
 }
 
 // isOurs reports whether f came from this package. All values of one method share their code.

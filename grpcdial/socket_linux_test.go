@@ -52,20 +52,31 @@ func optionsOf(t *testing.T, local, remote net.Addr) socketOptions {
 
 func TestSocketOptionsAreThoseOfGRPC(t *testing.T) {
 	shm := testnet.SharedMemory(t)
+	var serverOptions []grpc.ServerOption
 	call := func(l net.Listener, want rdmanet.Transport, options ...grpc.DialOption) (client, server socketOptions) {
-		serve(t, l)
+		serve(t, l, serverOptions...)
 		p := check(t, connect(t, l.Addr().String(), options...))
 		require.Equal(t, want, grpcdial.InspectPeer(p).Transport)
 		return optionsOf(t, p.LocalAddr, p.Addr), optionsOf(t, p.Addr, p.LocalAddr)
 	}
 
 	wantClient, wantServer := call(testnet.Plain().Listener(t), rdmanet.TCP)
-	config := rdmanet.ListenConfig{Net: net.ListenConfig{Control: grpcdial.UserTimeout(20 * time.Second)}, Config: testnet.Config(rdmanet.SharedMemory)}
-	l, err := config.Listen(t.Context(), "tcp", "127.0.0.1:0")
+	l, err := grpcdial.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	client, server := call(l, rdmanet.SharedMemory, grpcdial.Option())
 	assert.Equal(t, wantClient, client, "client")
 	assert.Equal(t, wantServer, server, "server")
+	_, server = call(grpcdial.NewListener(shm.Listener(t)), rdmanet.TCP)
+	assert.Equal(t, wantServer, server, "server of a plain client")
+
+	patient := grpc.KeepaliveParams(keepalive.ServerParameters{Timeout: time.Minute})
+	config := rdmanet.ListenConfig{Net: net.ListenConfig{Control: grpcdial.UserTimeout(time.Minute)}, Config: testnet.Config(rdmanet.SharedMemory)}
+	l, err = config.Listen(t.Context(), "tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	serverOptions = []grpc.ServerOption{patient}
+	_, wantServer = call(testnet.Plain().Listener(t), rdmanet.TCP)
+	_, server = call(grpcdial.NewListener(l), rdmanet.SharedMemory, grpcdial.Option())
+	assert.Equal(t, wantServer, server, "server with keepalive parameters")
 
 	pings := grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: time.Minute, Timeout: 7 * time.Second})
 	wantClient, _ = call(testnet.Plain().Listener(t), rdmanet.TCP, pings)

@@ -13,7 +13,9 @@ import (
 //
 // gRPC sets that limit, TCP_USER_TIMEOUT, only on a [*net.TCPConn]: to the Timeout of
 // its keepalive parameters, which is 20 s by default, in every server and in a client
-// that has such parameters. Like gRPC's, it has an effect only on Linux.
+// that has such parameters. [Listen] and [NewListener] set that default. Neither a listener
+// nor a dialer is shown the parameters, so this is for a server with another Timeout, and
+// for a client that has any. Like gRPC's, it has an effect only on Linux.
 func UserTimeout(timeout time.Duration) func(network, address string, c syscall.RawConn) error {
 	return func(network, _ string, c syscall.RawConn) error {
 		if !strings.HasPrefix(network, "tcp") {

@@ -13,14 +13,13 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/go-rdma/rdma/grpcdial"
-	"github.com/go-rdma/rdma/rdmanet"
 )
 
 func main() {
 	address := flag.String("listen", "127.0.0.1:50051", "`address` to listen on")
 	flag.Parse()
 
-	l, err := rdmanet.Listen("tcp", *address) // In place of net.Listen.
+	l, err := grpcdial.Listen("tcp", *address) // In place of net.Listen.
 	if err != nil {
 		log.Fatal(err)
 	}
