@@ -3,6 +3,7 @@ package rdmahttp
 import (
 	"cmp"
 	"context"
+	"math"
 	"net"
 	"net/http"
 	"reflect"
@@ -14,6 +15,9 @@ import (
 
 // NewClient returns a copy of [http.DefaultClient], as it is now, that dials with
 // rdmanet. It has its own pool of connections, so make one and keep it.
+//
+// A dial costs more than on TCP. So unless the program has set MaxIdleConnsPerHost, one host
+// may have all the idle connections that MaxIdleConns allows, where net/http keeps two.
 //
 // If the program has given the default client or transport a dial function of its own,
 // or a RoundTripper that is no [http.Transport], that stays and makes the connections.
@@ -30,7 +34,8 @@ func NewClient() *http.Client {
 
 // NewTransport returns a copy of [http.DefaultTransport], as it is now, that dials
 // with d. If that is no [http.Transport], the copy is of the one that it replaced.
-// Where d sets no timeout or keepalive, net/http's apply.
+// Where d sets no timeout or keepalive, net/http's apply. It keeps idle connections
+// as [NewClient] does.
 //
 // A nil d means rdmanet's defaults, or the dial function that the program has given
 // the default transport. Its function for dialing TLS stays in either case.
@@ -71,6 +76,9 @@ func convert(original *http.Transport, d *rdmanet.Dialer) *http.Transport {
 			config.NextProtos = slices.DeleteFunc(slices.Clone(config.NextProtos),
 				func(protocol string) bool { return protocol == "h2" || protocol == "http/1.1" })
 		}
+	}
+	if t.MaxIdleConnsPerHost == 0 {
+		t.MaxIdleConnsPerHost = cmp.Or(t.MaxIdleConns, math.MaxInt) // zero is no limit in all, but two for a host
 	}
 	switch {
 	case d != nil:

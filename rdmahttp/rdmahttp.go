@@ -1,5 +1,5 @@
 // Package rdmahttp runs net/http's client and server on rdmanet, with HTTP/2 and
-// the other defaults as they are there.
+// the other defaults as they are there, except that a client keeps more idle connections.
 //
 //	client := rdmahttp.NewClient()         // was http.DefaultClient
 //	err := rdmahttp.ListenAndServe(server) // was server.ListenAndServe()

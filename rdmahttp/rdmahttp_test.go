@@ -73,7 +73,9 @@ func TestTLSKeepsHTTP2(t *testing.T) {
 }
 
 func TestTransportHasTheUsualDefaults(t *testing.T) {
-	want, got := reflect.ValueOf(http.DefaultTransport).Elem(), reflect.ValueOf(rdmahttp.NewTransport(nil)).Elem()
+	usual := http.DefaultTransport.(*http.Transport).Clone()
+	usual.MaxIdleConnsPerHost = usual.MaxIdleConns
+	want, got := reflect.ValueOf(usual).Elem(), reflect.ValueOf(rdmahttp.NewTransport(nil)).Elem()
 	for i := range want.NumField() {
 		field, value := want.Type().Field(i), want.Field(i)
 		if ours := got.FieldByIndex(field.Index); field.IsExported() && value.Kind() == reflect.Func {
