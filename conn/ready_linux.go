@@ -126,7 +126,7 @@ func (rr *ReadyReader) trySocket(fd uintptr) bool {
 	call := &rr.call
 	buf := call.pool.Get(call.size)
 	n, err := syscall.Read(int(fd), (*buf)[:call.limit])
-	for err == syscall.EINTR { //nolint:errorlint // a system call's error is bare
+	for err == syscall.EINTR {
 		n, err = syscall.Read(int(fd), (*buf)[:call.limit])
 	}
 	if n > 0 {
@@ -134,7 +134,7 @@ func (rr *ReadyReader) trySocket(fd uintptr) bool {
 		return true
 	}
 	call.pool.Put(buf)
-	switch err { //nolint:errorlint // a system call's error is bare
+	switch err {
 	case syscall.EAGAIN:
 		return false
 	case nil:
