@@ -14,4 +14,6 @@ func (g *gate) pass(at, pause time.Duration) bool {
 	return int64(at) >= next && g.next.CompareAndSwap(next, int64(at+pause))
 }
 
+func (g *gate) isOpen(at time.Duration) bool { return int64(at) >= g.next.Load() }
+
 func (g *gate) shutUntil(at time.Duration) { g.next.Store(int64(at)) }

@@ -7,37 +7,54 @@ import (
 	"time"
 )
 
+// Polling keeps the rest of a process from the network for this long at most.
 const (
-	// Polling keeps the rest of a process from the network for about netpollEvery,
-	// and netpollCost longer for each goroutine that has to yield. Five times as long gave
-	// 64 echoes no more speed, and a plain socket beside them 3.8 ms for a round trip, not 1.5.
-	netpollEvery = 200 * time.Microsecond
-	netpollCost  = 10 * time.Microsecond
+	// With one processor nothing else looks, and a look takes 1.5 µs.
+	netpollAlone = 25 * time.Microsecond
+	// With more, a look wakes a thread and moves goroutines to it.
+	netpollInCrowd = time.Millisecond
+	// With fewer pollers than processors one is idle as a rule, and looks by itself.
+	netpollBeside = 4 * time.Millisecond
+	// netpollCost is added for each goroutine that has to make way.
+	netpollCost = 4 * time.Microsecond
 )
 
 // Go looks at the network only when a processor has nothing to run, or after
-// 10 ms. Goroutines that poll are always runnable, so once they are as many as the
-// processors they would starve every sleeping connection, plain TCP included.
-// They therefore all yield to netpoll now and then: they wait until it has run.
+// 10 ms. Goroutines that poll are always runnable, so they could starve every
+// sleeping connection, plain TCP included. They therefore all yield to netpoll
+// now and then: they wait until it has run.
 var netpoll struct {
 	due  gate
 	hold sync.RWMutex
 	held atomic.Bool
 }
 
-func yieldToNetpoll(crowd int) {
+// yieldToNetpoll does that if it is time, and reports whether it was.
+func yieldToNetpoll(at time.Duration) bool {
 	if netpoll.held.Load() {
 		netpoll.hold.RLock()
 		defer netpoll.hold.RUnlock()
-		return
+		return true
 	}
-	if !netpoll.due.pass(now(), netpollEvery) || crowd < runtime.GOMAXPROCS(0) {
-		return
+	if !netpoll.due.pass(at, netpollBeside) {
+		return false
 	}
 	netpoll.hold.Lock()
 	defer netpoll.hold.Unlock()
+	pause := netpollPause(int(crowd.Load()), runtime.GOMAXPROCS(0))
 	netpoll.held.Store(true)
 	awaitNetpoll()
 	netpoll.held.Store(false)
-	netpoll.due.shutUntil(now() + netpollEvery + time.Duration(crowd)*netpollCost)
+	netpoll.due.shutUntil(now() + pause)
+	return true
+}
+
+func netpollPause(crowd, processors int) time.Duration {
+	pause := netpollBeside
+	if processors == 1 {
+		pause = netpollAlone
+	} else if crowd >= processors {
+		pause = netpollInCrowd
+	}
+	return pause + time.Duration(crowd)*netpollCost
 }

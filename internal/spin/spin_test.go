@@ -1,119 +1,220 @@
 package spin
 
 import (
-	"runtime"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/go-rdma/rdma/internal/tasks"
 )
 
 // peer answers after some polls, or never. It counts how it is waited for.
 type peer struct {
-	after          int // calls of Ready; negative for never
-	sleep          time.Duration
+	after          int // calls of Ready in one stage; negative for never
 	calls          int
-	polled, parked int
-	tight          int // waits
-	counted        bool
+	stages, parked int
+	tight          int // stages that began with many looks
 }
 
 func (p *peer) Polling(on bool) {
 	if on {
-		p.polled++
-		p.calls, p.counted = 0, false
+		p.stages++
+		p.calls = 0
 	}
 }
 
 func (p *peer) Ready(n int) bool {
 	if n > 1 {
-		if !p.counted {
-			p.tight++
-		}
-		p.counted = true
-		return p.after == 0
+		p.tight++
 	}
 	p.calls++
-	return p.after >= 0 && p.calls >= p.after
+	return p.after >= 0 && p.calls > p.after
 }
 
-func (p *peer) Park() {
-	p.parked++
-	time.Sleep(p.sleep)
-}
+func (p *peer) Park() { p.parked++ }
 
-func wait(w Waiter, p *peer, times int) Waiter {
+func wait(limit time.Duration, p Poller, times int) {
+	w := NewWaiter(limit)
 	for range times {
 		w.Wait(p)
 	}
-	return w
+}
+
+// withCredit gives the test a process that has so much, and has learnt nothing.
+func withCredit(t *testing.T, credit time.Duration) {
+	reset := func() {
+		process = poller{}
+		wakeUpBeyondUsual.Store(0)
+		repaidAt.Store(0)
+		offers.shutUntil(0)
+	}
+	reset()
+	t.Cleanup(reset)
+	process.credit.Store(int64(credit))
+	quota := underQuota
+	underQuota = func() bool { return false }
+	t.Cleanup(func() { underQuota = quota })
 }
 
 func TestSwitchedOffNeverPolls(t *testing.T) {
+	withCredit(t, time.Hour)
 	p := &peer{}
-	wait(NewWaiter(0), p, 10)
+	wait(0, p, 10)
 	assert.Equal(t, peer{parked: 10}, *p)
 }
 
-func TestPromptPeerIsNeverSleptFor(t *testing.T) {
+func TestPromptPeerNeedsNoPoller(t *testing.T) {
+	withCredit(t, 0)
 	p := &peer{}
-	wait(Waiter{limit: time.Hour, credit: time.Hour}, p, 1000)
+	wait(time.Hour, p, 1000)
+	assert.Equal(t, peer{calls: 1, stages: 1000, tight: 1000}, *p)
+}
+
+func TestBriefPollingIsDroppedWhereItFails(t *testing.T) {
+	withCredit(t, time.Hour)
+	p := &peer{after: 2 * briefTurns}
+	wait(time.Hour, p, 100)
 	assert.Zero(t, p.parked)
-	assert.Equal(t, 1000, p.tight)
+	assert.Equal(t, 7, p.tight, "the pause doubles")
 }
 
-func TestTightPollingIsDroppedWhereItFails(t *testing.T) {
-	p := &peer{after: 2}
-	wait(Waiter{limit: time.Hour, credit: time.Hour}, p, 1000)
-	assert.Zero(t, p.parked)
-	assert.Less(t, p.tight, 15)
-}
-
-func TestSlowPeerIsPolledForOnce(t *testing.T) {
-	p := &peer{after: -1, sleep: 2 * activeWait}
-	w := wait(NewWaiter(50*time.Microsecond), p, 20)
-	assert.Equal(t, 1, p.polled)
-	assert.Equal(t, 20, p.parked)
-
-	// It is polled for again once it has become quick.
-	p = &peer{}
-	for deadline := time.Now().Add(time.Minute); p.polled == 0 && time.Now().Before(deadline); {
-		w = wait(w, p, 1)
+func TestPollingInVainUsesUpTheCredit(t *testing.T) {
+	const limit = 50 * time.Microsecond
+	withCredit(t, savings*limit)
+	process.lastSample.Store(int64(-time.Hour))
+	p := &peer{after: -1}
+	for range sampleWaits - 1 {
+		assert.False(t, process.poll(p, limit))
 	}
-	assert.Positive(t, p.polled)
-	assert.Positive(t, p.parked)
+	assert.LessOrEqual(t, p.stages, savings)
+	assert.Greater(t, p.stages, savings/2, "one wait spends no more than its limit")
+	assert.Positive(t, process.closedTill.Load())
 }
 
-// sluggish makes each turn take as long as a crowd would.
-type sluggish struct{ peer }
-
-func (s *sluggish) Ready(n int) bool {
-	for end := now() + saving; now() < end; {
-		runtime.Gosched()
+func TestTrialNeedsARestAndFrequentWaits(t *testing.T) {
+	const limit = time.Hour
+	for name, c := range map[string]struct {
+		n                      uint32
+		lastSample, closedTill time.Duration
+		open                   bool
+	}{
+		"both":            {sampleWaits, 0, 0, true},
+		"between samples": {sampleWaits + 1, 0, 0, false},
+		"seldom":          {sampleWaits, -2 * sampleWaits * trial * limit, 0, false},
+		"resting":         {sampleWaits, 0, limit, false},
+	} {
+		var a account
+		a.lastSample.Store(int64(c.lastSample))
+		a.closedTill.Store(int64(c.closedTill))
+		assert.Equal(t, c.open, a.isOpen(c.n, limit), name)
+		assert.Equal(t, c.open, a.credit.Load() > 0, name)
 	}
-	return s.peer.Ready(n)
 }
 
-func TestWaitInACrowdIsCountedInTurns(t *testing.T) {
-	turns := func(others int32, limit time.Duration) (most int) {
-		yielding.Add(others)
-		defer yielding.Add(-others)
-		for range 100 { // a busy machine ends some waits early
-			p, w := &sluggish{peer{after: -1}}, Waiter{limit: limit, credit: time.Hour}
-			w.Wait(p)
-			most = max(most, p.calls)
+func TestUnderAQuotaAWaitSpinsForOneWakeUp(t *testing.T) {
+	withCredit(t, 0)
+	gain, most := terms(usualWakeUp, time.Millisecond)
+	assert.Equal(t, [2]time.Duration{sleepCost * usualWakeUp, time.Millisecond}, [2]time.Duration{gain, most})
+	underQuota = func() bool { return true }
+	gain, most = terms(usualWakeUp, time.Millisecond)
+	assert.Equal(t, [2]time.Duration{usualWakeUp, usualWakeUp}, [2]time.Duration{gain, most})
+}
+
+func TestWakeUpTimeFollowsTheShortOnesWithinBounds(t *testing.T) {
+	withCredit(t, 0)
+	after := func(samples ...time.Duration) time.Duration {
+		for i := range 2000 {
+			noteWakeUp(samples[i%len(samples)])
 		}
-		return most
+		return wakeUpTime()
 	}
-	assert.Equal(t, minTurns, turns(0, 2*saving))
-	assert.Equal(t, crowdTurns, turns(63, 2*saving))
-	assert.Equal(t, minTurns, turns(63, saving), "under a quota")
+	assert.InEpsilon(t, 30*time.Microsecond, after(30*time.Microsecond), 0.05)
+	assert.InEpsilon(t, 5*time.Microsecond, after(5*time.Microsecond, time.Second), 0.05)
+	assert.Equal(t, longestWakeUp, after(time.Hour))
+	assert.Equal(t, shortestWakeUp, after(-time.Hour))
 }
 
-func TestACrowdOffersTheCoreOncePerInterval(t *testing.T) {
-	defer offers.shutUntil(0)
-	at := now() + time.Hour
-	assert.True(t, offers.pass(at, offerEvery))
-	assert.False(t, offers.pass(at+offerEvery-1, offerEvery))
-	assert.True(t, offers.pass(at+offerEvery, offerEvery))
+func TestOffersRestForAStrangerOnly(t *testing.T) {
+	rests := func(lost, worked time.Duration) bool {
+		withCredit(t, 0)
+		for at := time.Hour; at < time.Hour+100*time.Millisecond; at += lost + worked {
+			if noteLoss(at, at+lost); !offers.isOpen(at + lost) {
+				return true
+			}
+		}
+		return false
+	}
+	assert.False(t, rests(shortLoss/2, 0), "a peer's answers")
+	assert.False(t, rests(time.Millisecond, time.Millisecond), "a peer's batches")
+	assert.False(t, rests(time.Second, time.Second), "a pause of the process")
+	assert.True(t, rests(1400*time.Microsecond, 20*time.Microsecond), "time slices")
+}
+
+// board is a source with one sleeper.
+type board struct {
+	watched, news, sweptUnwatched atomic.Bool
+	wake                          chan struct{}
+}
+
+func (b *board) Watched(on bool) {
+	b.watched.Store(on)
+	b.sweptUnwatched.Store(false)
+}
+
+func (b *board) Sweep() bool {
+	b.sweptUnwatched.Store(!b.watched.Load())
+	if !b.news.Swap(false) {
+		return false
+	}
+	b.wake <- struct{}{}
+	return true
+}
+
+// until is ready once it has been told.
+type until struct{ done atomic.Bool }
+
+func (u *until) Polling(bool)   {}
+func (u *until) Ready(int) bool { return u.done.Load() }
+func (u *until) Park()          {}
+
+func TestOneCallPollsAndWakesTheSleepers(t *testing.T) {
+	withCredit(t, time.Hour)
+	early, late := &board{wake: make(chan struct{}, 1)}, &board{wake: make(chan struct{}, 1)}
+	Woke(early, usualWakeUp)
+	var first until
+	var g tasks.Group
+	g.Go(func() { assert.True(t, process.poll(&first, time.Hour)) })
+	require.Eventually(t, early.watched.Load, time.Minute, time.Millisecond)
+	Woke(late, usualWakeUp)
+
+	second := &peer{}
+	assert.False(t, process.poll(second, time.Hour))
+	assert.Zero(t, second.stages)
+	for _, b := range []*board{early, late} {
+		assert.True(t, b.watched.Load())
+		b.news.Store(true)
+		<-b.wake
+	}
+
+	Forget(early)
+	assert.True(t, early.sweptUnwatched.Load())
+	assert.True(t, late.watched.Load())
+	first.done.Store(true)
+	g.Wait()
+	assert.True(t, late.sweptUnwatched.Load())
+}
+
+func TestQuietSourcesAreDropped(t *testing.T) {
+	var set sourceSet
+	quiet, busy := &board{}, &board{wake: make(chan struct{}, 1)}
+	set.all = []source{{quiet, 0}, {busy, 0}}
+	set.watch()
+	busy.news.Store(true)
+	assert.True(t, set.sweep(time.Second))
+	set.leave(time.Second + quietAfter)
+	assert.Equal(t, []source{{busy, time.Second}}, set.all)
+	assert.True(t, quiet.sweptUnwatched.Load())
 }

@@ -4,6 +4,7 @@ package spin
 
 // Only Linux has links to wait for.
 
-func yieldThread()     {}
-func awaitNetpoll()    {}
-func underQuota() bool { return false }
+func yieldThread()  {}
+func awaitNetpoll() {}
+
+var underQuota = func() bool { return false }

@@ -76,7 +76,7 @@ const (
 	Pong
 
 	// Doorbell says that a word of a ready set has news. Link (the chunk), Count
-	// (the word). Shared memory only.
+	// (the word), Position (when it was rung, in Unix nanoseconds). Shared memory only.
 	Doorbell
 	// Chunk carries the descriptor of a new part of the arena. Ring, Count (links).
 	// Shared memory only.

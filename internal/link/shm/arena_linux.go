@@ -18,9 +18,9 @@ import (
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
-// A chunk is one memfd, with slots for links of one size. It holds a ready word for
-// each side and each linksPerWord slots, a board for each slot, and then, each on its
-// own pages, the ring that the client writes and the server's for each slot.
+// A chunk is one memfd, with slots for links of one size. It holds each side's word that
+// it is awake, a ready word for each side and each linksPerWord slots, a board for each slot,
+// and then, each on its own pages, the ring that the client writes and the server's for each slot.
 const (
 	linksPerWord = 32
 	// Each chunk has three times the slots of those before it, so that a peer takes few
@@ -37,11 +37,12 @@ type chunk struct {
 	id     chunkID
 	size   ringbuf.Size
 	memory []byte
+	awake  *[2]line  // by role: set while it sweeps its ready words, and needs no doorbell
 	ready  [][2]line // by the role that is to wake
 	boards []board
 	rings  []byte
 	links  []atomic.Pointer[driver]
-	used   int // slots that have been handed out at least once
+	used   int // one more than the last slot that has had a link
 }
 
 func ringBytes(size ringbuf.Size) int { return max(int(size), os.Getpagesize()) }
@@ -49,7 +50,7 @@ func ringBytes(size ringbuf.Size) int { return max(int(size), os.Getpagesize()) 
 func words(slots int) int { return (slots + linksPerWord - 1) / linksPerWord }
 
 func headerBytes(slots int) int {
-	n, page := words(slots)*int(unsafe.Sizeof([2]line{}))+slots*int(unsafe.Sizeof(board{})), os.Getpagesize()
+	n, page := (1+words(slots))*int(unsafe.Sizeof([2]line{}))+slots*int(unsafe.Sizeof(board{})), os.Getpagesize()
 	return (n + page - 1) / page * page
 }
 
@@ -60,8 +61,9 @@ func chunkBytes(size ringbuf.Size, slots int) int {
 func newChunk(id chunkID, size ringbuf.Size, slots int, memory []byte) *chunk {
 	_ = unix.Madvise(memory, unix.MADV_NOHUGEPAGE) // or one byte could make several whole rings resident
 	c := &chunk{id: id, size: size, memory: memory, rings: memory[headerBytes(slots):], links: make([]atomic.Pointer[driver], slots)}
-	c.ready = unsafe.Slice((*[2]line)(unsafe.Pointer(&memory[0])), words(slots))
-	c.boards = unsafe.Slice((*board)(unsafe.Pointer(&memory[len(c.ready)*int(unsafe.Sizeof(c.ready[0]))])), slots)
+	pairs := unsafe.Slice((*[2]line)(unsafe.Pointer(&memory[0])), 1+words(slots))
+	c.awake, c.ready = &pairs[0], pairs[1:]
+	c.boards = unsafe.Slice((*board)(unsafe.Pointer(&memory[len(pairs)*int(unsafe.Sizeof(pairs[0]))])), slots)
 	return c
 }
 
@@ -140,8 +142,7 @@ func (a *arena) findSlot(size ringbuf.Size) (place, error) {
 	}
 	for _, c := range a.chunks {
 		if c.size == size && c.used < len(c.links) {
-			c.used++
-			return place{chunk: c.id, slot: uint32(c.used - 1)}, nil
+			return place{chunk: c.id, slot: uint32(c.used)}, nil
 		}
 	}
 	slots := a.nextSlots(size)
@@ -157,7 +158,7 @@ func (a *arena) findSlot(size ringbuf.Size) (place, error) {
 	}
 	m.CloseFile()
 	c := newChunk(chunkID(len(a.chunks)), size, slots, m.Bytes)
-	a.chunks, c.used = append(a.chunks, c), 1
+	a.chunks = append(a.chunks, c)
 	return place{chunk: c.id}, nil
 }
 
@@ -207,6 +208,7 @@ func (a *arena) open(spec link.Spec, p place) *link.Link {
 	d := &driver{arena: a, chunk: c, place: p, failed: spec.Failed, board: &c.boards[slot], window: link.FirstWindow}
 	d.mine, d.theirs = &d.board.sides[r], &d.board.sides[1-r]
 	c.links[slot].Store(d)
+	c.used = max(c.used, slot+1)
 	a.live.Add(1)
 	return &link.Link{
 		Driver: d, Out: c.ring(slot, r)[:c.size], In: c.ring(slot, 1-r)[:c.size], Chunk: copyChunk, PollCost: 1,

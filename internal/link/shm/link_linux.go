@@ -1,7 +1,6 @@
 package shm
 
 import (
-	"math/bits"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -9,7 +8,6 @@ import (
 	"github.com/go-rdma/rdma/internal/atomics"
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
-	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
@@ -109,35 +107,6 @@ func (d *driver) wake(c link.Counter, pos ringbuf.Pos) {
 	want := &d.theirs.wants[c]
 	if w := want.Load(); w != 0 && w <= uint64(pos) && want.CompareAndSwap(w, 0) {
 		d.ring(c)
-	}
-}
-
-// ring puts the sleeper in the peer's ready set. While a word of that has news which
-// the peer has yet to take, one doorbell serves all its links.
-func (d *driver) ring(c link.Counter) {
-	s, word := d.arena.session, d.place.slot/linksPerWord
-	if atomics.OrUint64(&d.chunk.ready[word][1-s.role].Uint64, 1<<(2*(d.place.slot%linksPerWord)+uint32(c))) == 0 {
-		s.Send(wire.Message{Kind: wire.Doorbell, Link: wire.LinkID(d.chunk.id), Count: word})
-	}
-}
-
-// answer wakes the sleepers in a word of the ready set.
-func (a *arena) answer(id chunkID, word int) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if uint64(id) >= uint64(len(a.chunks)) || word < 0 || word >= len(a.chunks[id].ready) {
-		return
-	}
-	c := a.chunks[id]
-	for news := c.ready[word][a.session.role].Swap(0); news != 0; news &= news - 1 {
-		bit := bits.TrailingZeros64(news)
-		if slot := word*linksPerWord + bit/2; slot < len(c.links) {
-			if d := c.links[slot].Load(); d != nil {
-				if w := d.sleepers[bit%2].Load(); w != nil {
-					w.Wake()
-				}
-			}
-		}
 	}
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
+	"github.com/go-rdma/rdma/internal/spin"
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
@@ -260,7 +261,7 @@ const noFile = -1
 func (s *session) dispatch(m wire.Message, fd int) {
 	switch m.Kind {
 	case wire.Doorbell:
-		s.arena.answer(chunkID(m.Link), int(m.Count))
+		s.arena.answer(m)
 	case wire.Chunk:
 		s.err = s.arena.receive(m, fd)
 	case wire.File:
@@ -286,6 +287,7 @@ func (s *session) Close() {
 		s.reading.Unlock()
 		_ = s.socket.Close()
 		s.fail(net.ErrClosed)
+		spin.Forget(&s.arena)
 		s.arena.close()
 		descriptors.Add(-1)
 	})

@@ -1,0 +1,66 @@
+package spin
+
+import (
+	"runtime"
+	"sync/atomic"
+	"time"
+)
+
+// poller is the one call in a process that polls for all that wait.
+type poller struct {
+	taken atomic.Bool
+	waits atomic.Uint32 // that have got past their first stage; each follows some news
+	account
+	sources sourceSet
+}
+
+var process poller
+
+// poll reports whether p has become ready while this call was the poller.
+func (l *poller) poll(p Poller, limit time.Duration) (ready bool) {
+	waits := l.waits.Add(1)
+	if l.taken.Load() || !l.isOpen(waits, limit) || l.taken.Swap(true) {
+		return false
+	}
+	p.Polling(true)
+	l.sources.watch()
+	ready, at := l.takeTurns(p, waits, limit)
+	l.sources.leave(at)
+	p.Polling(false)
+	l.taken.Store(false)
+	return ready
+}
+
+// offerEvery is after how many turns without news the poller offers its core. HTTP's rate
+// was the same with 1, and 15% lower with 8.
+const offerEvery = 2
+
+// takeTurns polls until p is ready, or it has spent limit or all of the credit.
+//
+// Each look follows a Gosched, which leaves an idle thread looking for work. The goroutines
+// that the caller readies next then wake no thread. A look straight after the offer of the core
+// doubled gRPC's round trip.
+func (l *poller) takeTurns(p Poller, waits uint32, limit time.Duration) (ready bool, at time.Duration) {
+	wakeUp, credit := wakeUpTime(), time.Duration(l.credit.Load())
+	gain, left := terms(wakeUp, limit)
+	at = now()
+	for fruitless := 1; !ready && left > 0 && credit > 0; fruitless++ {
+		began := at
+		if l.sources.sweep(at) {
+			fruitless = 1
+		}
+		if !yieldToNetpoll(at) {
+			runtime.Gosched()
+		}
+		if ready, at = p.Ready(1), now(); !ready && fruitless%offerEvery == 0 {
+			at = offerCore(at)
+		}
+		cost := min(at-began, wakeUp/3) // the rest of a long turn has gone to others' work
+		left, credit = left-cost, credit-cost
+		if seen := l.waits.Load(); ready || seen != waits {
+			waits, credit = seen, credit+gain
+		}
+	}
+	l.settle(credit, at, limit)
+	return ready, at
+}
