@@ -59,7 +59,7 @@ func TestRDMAAConfinedServerTakesItsClients(t *testing.T) {
 	collector, percent := "GOGC=20", 90
 	if os.Getenv("RDMANET_TEST_SOAK") != "" {
 		collector, percent = "GOGC=100", 95
-		limit, state, all = 256*settings.MiB, 512*settings.KiB, append(all, limits{"cgroup", true, false}, limits{"memlock", false, true})
+		limit, state, all = 256*settings.MiB, 256*settings.KiB, append(all, limits{"cgroup", true, false}, limits{"memlock", false, true})
 	}
 	here, peer := lab.Guests(t)
 	// The program's pages are charged to whoever reads them first, and would be read again and
