@@ -89,7 +89,7 @@ linters:
         conn:
           files:
             - "!$test"
-            - "!${config-path}/{bench,integration,internal/testkit,cmd,examples,rdmanet,internal/shell,internal/process,fallback,listener,conn}/**"
+            - "!${config-path}/{bench,integration,internal/testkit,cmd,examples,grpcdial,rdmanet,internal/shell,internal/process,fallback,listener,conn}/**"
           deny:
             - { pkg: github.com/go-rdma/rdma/conn, desc: imports point down }
         peer:

@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/grpc/mem"
 
-	"github.com/go-rdma/rdma/conn" //nolint:depguard // This points down: the wrapper embeds the type to keep all its methods.
+	"github.com/go-rdma/rdma/conn"
 )
 
 // readyConn is a connection of rdmanet, with all its methods, for which gRPC keeps no read

@@ -4,8 +4,6 @@ import (
 	"io"
 	"net"
 	"time"
-
-	"github.com/go-rdma/rdma/conn"
 )
 
 // Conn is what every connection on a TCP network offers, whatever its transport.
@@ -32,8 +30,13 @@ type Conn interface {
 // WriteBuffers writes and consumes v, like v.WriteTo(c). On every transport the
 // buffers travel together, and no other write comes between them.
 func WriteBuffers(c net.Conn, v *net.Buffers) (int64, error) {
-	if fast, ok := c.(*conn.Conn); ok {
-		return fast.WriteBuffers(v)
+	if ours, ok := c.(buffersWriter); ok {
+		return ours.WriteBuffers(v)
 	}
 	return v.WriteTo(c)
+}
+
+// buffersWriter is a connection of ours, or grpcdial's wrapper of one.
+type buffersWriter interface {
+	WriteBuffers(v *net.Buffers) (int64, error)
 }

@@ -17,7 +17,7 @@ import (
 func serveGRPC(l net.Listener) error {
 	server := grpc.NewServer()
 	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
-	return server.Serve(l)
+	return server.Serve(grpcdial.NewListener(l))
 }
 
 type grpcClient struct {
