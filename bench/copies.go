@@ -42,7 +42,8 @@ func addCopy(plan *runner.Plan, original, name trial.ContenderName, program stri
 		if at := slices.IndexFunc(w.Contenders, func(c trial.Contender) bool { return c.Name == original }); at >= 0 {
 			c := w.Contenders[at]
 			c.Name, c.CopyOf, c.Program = name, original, program
-			plan.Workloads[i].Contenders, err = append(w.Contenders, c), nil
+			w.Contenders = append(w.Contenders, c)
+			plan.Workloads[i], err = w, nil
 		}
 	}
 	return err

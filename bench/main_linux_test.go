@@ -80,7 +80,7 @@ func TestBackgroundModeIsMeasuredOnItsLinks(t *testing.T) {
 			continue
 		}
 		assert.Equal(t, trial.SharedMemory, row.Label, row.Workload.Name)
-		if row.Workload.Name != "file-4KiB" {
+		if row.Workload.Size == 64 { // a file may go by TCP, and bulk may overflow to it
 			assert.GreaterOrEqual(t, row.Cost.LinkBytes, float64(row.Workload.Size)*float64(row.Workload.Messages), row.Workload.Name)
 		}
 	}
@@ -160,6 +160,23 @@ func TestRDMAAQuotaHoldsBothProcessesBack(t *testing.T) {
 	assert.Less(t, result.Usage.CPU, result.Elapsed*3/4)
 	left, _ := filepath.Glob(filepath.Join(mount, "rdmanet-bench*"))
 	assert.Empty(t, left)
+}
+
+func TestRDMATheKernelsSMCIsARival(t *testing.T) {
+	here, peer := lab.Guests(t)
+	// The module would keep its idle queue pairs for minutes, beside later tests.
+	for _, guest := range []lab.Host{here, peer} {
+		guest.Change(t, "modprobe smc", "until rmmod smc; do sleep 1; done")
+	}
+	self, err := os.Executable()
+	require.NoError(t, err)
+	peer.Exec(t, lab.Options{Env: []string{envTool + "=1"}}, self, "serve", "-listen", peer.Addr().String())
+	peer.Run(t, "until ss -Hltn sport = "+host.DefaultPort+" | grep -q .; do sleep 0.1; done")
+	r, _ := smoke(t, "-peer", peer.Addr().String(), "-workloads", "^(echo-64B|write-64KiB)$", "-contenders", "smc-r")
+	require.Len(t, r.Rows, 2)
+	for _, row := range r.Rows {
+		assert.Equal(t, trial.SoftRoCE, row.Label)
+	}
 }
 
 func TestTheCeilingAndATwin(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"os"
 	"sync/atomic"
 	"time"
 
@@ -35,10 +36,14 @@ var device atomic.Pointer[string]
 // Config is the default one, except that shared memory may not stand in for RDMA,
 // and that a dial waits for its RDMA link, so that no part of a trial is on TCP.
 func Config(s trial.Setup) rdmanet.Config {
+	var c rdmanet.Config
 	if s.Transport == rdmanet.RDMA {
-		return rdmanet.Config{Transports: []rdmanet.Transport{rdmanet.RDMA, rdmanet.TCP}, SetupTimeout: time.Second}
+		c.Transports = []rdmanet.Transport{rdmanet.RDMA, rdmanet.TCP}
+		if os.Getenv("RDMANET_SETUP_TIMEOUT") == "" { // the field would beat the variable
+			c.SetupTimeout = time.Second
+		}
 	}
-	return rdmanet.Config{}
+	return c
 }
 
 func dialAny(s trial.Setup, server trial.Address) (net.Conn, error) {

@@ -102,7 +102,7 @@ func (c chart) draw(rows []Row) (*plot.Plot, error) {
 		style.Font = font.Font{Typeface: "Liberation", Variant: "Sans", Size: 10}
 	}
 	p.Title.TextStyle.Font.Size, p.Title.Padding = 12, 6
-	// All kinds of line rise to the right, which leaves this corner free.
+	// Lines over message size rise to the right, which leaves this corner free.
 	p.Legend.Top, p.Legend.Left, p.Legend.XOffs, p.Legend.Padding = true, true, 10, 3
 	grid := plotter.NewGrid()
 	grid.Vertical.Color, grid.Horizontal.Color = color.Gray{Y: 0xe4}, color.Gray{Y: 0xe4}
@@ -132,6 +132,9 @@ func (c chart) draw(rows []Row) (*plot.Plot, error) {
 
 	p.X.Scale, p.X.Tick.Marker = plot.LogScale{}, slices.Compact(ticks)
 	low, high := int(math.Floor(math.Log10(p.Y.Min))), int(math.Floor(math.Log10(p.Y.Max)))+1
+	if c.Axis == trial.RateOverCallers {
+		high++ // room for the legend
+	}
 	var decades plot.ConstantTicks
 	for power := low; power <= high; power++ {
 		decades = append(decades, plot.Tick{Value: math.Pow10(power), Label: withoutZeros(unit(math.Pow10(power)))})

@@ -70,6 +70,7 @@ func echo(size settings.Size, overTCP float64) trial.Workload {
 	if size == small {
 		addPeer(&w, peer.UCXEcho(size), 1.1)
 		addPeer(&w, peer.RStreamEcho(size), trial.NoSlower)
+		addPeer(&w, workload.Echo(size, 1).On(network.SMC), trial.NoSlower)
 	} else {
 		addPeer(&w, peer.UCXEcho(size), trial.NoSlower)
 		addPeer(&w, peer.RStreamEcho(size), 0)
@@ -91,6 +92,9 @@ func oneWay(name trial.WorkloadName, size settings.Size, overTCP float64) trial.
 		addPeer(&w, peer.WriteBWOneWay(size), 0.9)
 	case size >= bulk:
 		addPeer(&w, peer.WriteBWOneWay(size), 0)
+	}
+	if size >= bulk {
+		addPeer(&w, workload.OneWay(size, size, 1).On(network.SMC), 0)
 	}
 	return w
 }

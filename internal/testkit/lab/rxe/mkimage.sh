@@ -11,7 +11,7 @@ early=(virtio_pci virtio_net virtio_console 9pnet_virtio 9p overlay
 # Loaded by the kernel on first use. The last line is IPsec's AES-GCM.
 late=(dummy veth siw sch_netem sch_ingress sch_prio sch_tbf cls_u32 cls_matchall act_gact
 	nf_tables nft_chain_nat nft_nat nft_masq nft_redir nft_ct nft_reject_inet
-	wireguard vrf vxlan ipip xfrm_user xfrm_interface esp4 esp6
+	smc wireguard vrf vxlan ipip xfrm_user xfrm_interface esp4 esp6
 	seqiv gcm ctr ghash_generic aes_generic drbg jitterentropy_rng sha512_generic)
 
 dpkg-deb --extract ./*.deb kernel
