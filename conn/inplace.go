@@ -7,7 +7,6 @@ import (
 	"syscall"
 
 	"github.com/go-rdma/rdma/internal/bubble"
-	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/path"
 	"github.com/go-rdma/rdma/internal/reason"
 	"github.com/go-rdma/rdma/internal/sock"
@@ -175,11 +174,10 @@ func (s *stream) probe(p []byte) (int, error) {
 
 // readNow is a read that does not wait.
 func (s *stream) readNow(p []byte) (total int, err error) {
-	for r, more := &s.rd, true; more && total < len(p); {
+	for more := true; more && total < len(p); {
 		ring, n, err := s.next(p[total:], false)
 		if more = ring != nil; more {
-			n = link.Copy(p[total:], ring[:min(len(ring), r.lease.Chunk)])
-			s.consume(n)
+			n = s.copyRing(p[total:], ring)
 		}
 		if total += n; total == 0 {
 			return 0, err

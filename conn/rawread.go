@@ -130,8 +130,7 @@ func (s *stream) readAhead(wait bool) (sock.Ending, error) {
 		room := a.data[len(a.data):min(cap(a.data), maxAhead)]
 		ring, n, err := s.next(room, wait)
 		if ring != nil {
-			n = link.Copy(room, ring[:min(len(ring), r.lease.Chunk)])
-			s.consume(n)
+			n = s.copyRing(room, ring)
 		}
 		switch a.data = a.data[:len(a.data)+n]; {
 		case err == io.EOF:

@@ -79,15 +79,20 @@ func (s *stream) read(p []byte) (int, error) {
 	if data == nil {
 		return n, err
 	}
+	return s.copyRing(p, data), nil
+}
+
+// copyRing consumes into p the ring's data, and what arrives behind it meanwhile.
+func (s *stream) copyRing(p, data []byte) (n int) {
 	for len(data) > 0 {
-		copied := link.Copy(p[n:], data[:min(len(data), r.lease.Chunk)])
+		copied := link.Copy(p[n:], data[:min(len(data), s.rd.lease.Chunk)])
 		s.consume(copied)
 		if n += copied; n == len(p) {
 			break
 		}
 		data, _ = s.ringData()
 	}
-	return n, nil
+	return n
 }
 
 // next finds the stream's next bytes. It returns those that are in a ring, and reads

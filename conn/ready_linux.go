@@ -66,10 +66,14 @@ func (rr *ReadyReader) read(size int, pool BufferPool) (buf *[]byte, n int, err 
 	defer s.leaveReader()
 	for n == 0 && err == nil {
 		// This waits for all but the bytes that go straight from the lifeline to the program.
-		if _, _, err = s.next(nil, true); err != nil {
+		var ring []byte
+		if ring, _, err = s.next(nil, true); err != nil {
 			break
 		}
-		if direct := s.directBytes(); direct > 0 {
+		if ring != nil {
+			buf = pool.Get(size)
+			n = s.copyRing(*buf, ring)
+		} else if direct := s.directBytes(); direct > 0 {
 			buf, n, err = rr.readSocket(socketRead{pool: pool, size: size, limit: min(size, direct)})
 		} else {
 			buf = pool.Get(size)

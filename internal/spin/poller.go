@@ -17,15 +17,19 @@ type poller struct {
 var process poller
 
 // poll reports whether p has become ready while this call was the poller.
-func (l *poller) poll(p Poller, limit time.Duration) (ready bool) {
+func (l *poller) poll(p Poller, w *Waiter) bool {
 	waits := l.waits.Add(1)
-	if l.taken.Load() || !l.isOpen(waits, limit) || l.taken.Swap(true) {
+	if l.taken.Load() || !l.isOpen(waits, w.limit) || l.taken.Swap(true) {
 		return false
 	}
 	p.Polling(true)
-	l.sources.watch()
-	ready, at := l.takeTurns(p, waits, limit)
-	l.sources.leave(at)
+	if w.sweeps {
+		l.sources.watch()
+	}
+	ready, at := l.takeTurns(p, waits, w.limit)
+	if w.sweeps {
+		l.sources.leave(at)
+	}
 	p.Polling(false)
 	l.taken.Store(false)
 	return ready
@@ -34,6 +38,10 @@ func (l *poller) poll(p Poller, limit time.Duration) (ready bool) {
 // offerEvery is after how many turns without news the poller offers its core. HTTP's rate
 // was the same with 1, and 15% lower with 8.
 const offerEvery = 2
+
+// longestWait ends the polling of a call whose turns go to others' work, which costs it little.
+// Only a sleeper hears of its lifeline.
+const longestWait = 2 * time.Millisecond
 
 // takeTurns polls until p is ready, or it has spent limit or all of the credit.
 //
@@ -44,7 +52,7 @@ func (l *poller) takeTurns(p Poller, waits uint32, limit time.Duration) (ready b
 	wakeUp, credit := wakeUpTime(), time.Duration(l.credit.Load())
 	gain, left := terms(wakeUp, limit)
 	at = now()
-	for fruitless := 1; !ready && left > 0 && credit > 0; fruitless++ {
+	for fruitless, end := 1, at+max(limit, longestWait); !ready && left > 0 && credit > 0 && at < end; fruitless++ {
 		began := at
 		if l.sources.sweep(at) {
 			fruitless = 1

@@ -51,10 +51,15 @@ type Waiter struct {
 	work                  int32 // since the last courtesy, or the last wait that let others run
 	briefPause, briefSkip uint16
 	turns                 uint8
+	sweeps                bool // as the poller it looks for the sleepers' news too
 }
 
-// NewWaiter returns a waiter that spins for limit at most.
-func NewWaiter(limit time.Duration) Waiter { return Waiter{limit: limit} }
+// NewWaiter returns a waiter that spins for limit at most as the poller, and not at all if
+// that is zero. The Ready of its Poller never blocks.
+func NewWaiter(limit time.Duration) Waiter { return Waiter{limit: limit, sweeps: true} }
+
+// NewLoneWaiter returns one whose Ready may block, so that no sleeper can depend on it.
+func NewLoneWaiter(limit time.Duration) Waiter { return Waiter{limit: limit} }
 
 var epoch = time.Now()
 
@@ -65,7 +70,7 @@ func (w *Waiter) Wait(p Poller) {
 	if w.limit > 0 && w.pollBriefly(p) {
 		return
 	}
-	if w.work = 0; w.limit == 0 || !process.poll(p, w.limit) {
+	if w.work = 0; w.limit == 0 || !process.poll(p, w) {
 		p.Park()
 	}
 }

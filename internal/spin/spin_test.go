@@ -84,14 +84,53 @@ func TestBriefPollingIsDroppedWhereItFails(t *testing.T) {
 func TestPollingInVainUsesUpTheCredit(t *testing.T) {
 	const limit = 50 * time.Microsecond
 	withCredit(t, savings*limit)
-	process.lastSample.Store(int64(-time.Hour))
 	p := &peer{after: -1}
-	for range sampleWaits - 1 {
-		assert.False(t, process.poll(p, limit))
+	for process.credit.Load() > 0 {
+		before := process.credit.Load()
+		assert.False(t, process.poll(p, &Waiter{limit: limit}))
+		assert.Less(t, time.Duration(before-process.credit.Load()), limit+usualWakeUp)
 	}
-	assert.LessOrEqual(t, p.stages, savings)
-	assert.Greater(t, p.stages, savings/2, "one wait spends no more than its limit")
-	assert.Positive(t, process.closedTill.Load())
+	polled := p.stages
+	process.waits.Store(0)
+	assert.False(t, process.poll(p, &Waiter{limit: limit}))
+	assert.Equal(t, polled, p.stages)
+}
+
+// overtaken stands for a call whose turns go to long work.
+type overtaken struct{ peer }
+
+func (o *overtaken) Ready(n int) bool {
+	time.Sleep(longestWait)
+	return o.peer.Ready(n)
+}
+
+func TestPollerOfABusyProcessGoesToSleep(t *testing.T) {
+	withCredit(t, time.Hour)
+	p := &overtaken{peer{after: -1}}
+	assert.False(t, process.poll(p, &Waiter{limit: 100 * time.Microsecond}))
+	assert.Equal(t, 1, p.calls)
+}
+
+// watcher notes whether a source is watched while it is polled.
+type watcher struct {
+	peer
+	board   *board
+	watched bool
+}
+
+func (w *watcher) Ready(int) bool {
+	w.watched = w.board.watched.Load()
+	return true
+}
+
+func TestNoSleeperDependsOnALoneWaiter(t *testing.T) {
+	for want, w := range map[bool]Waiter{true: NewWaiter(time.Hour), false: NewLoneWaiter(time.Hour)} {
+		withCredit(t, time.Hour)
+		p := &watcher{board: &board{}}
+		Woke(p.board, usualWakeUp)
+		assert.True(t, process.poll(p, &w))
+		assert.Equal(t, want, p.watched)
+	}
 }
 
 func TestTrialNeedsARestAndFrequentWaits(t *testing.T) {
@@ -186,12 +225,12 @@ func TestOneCallPollsAndWakesTheSleepers(t *testing.T) {
 	Woke(early, usualWakeUp)
 	var first until
 	var g tasks.Group
-	g.Go(func() { assert.True(t, process.poll(&first, time.Hour)) })
+	g.Go(func() { assert.True(t, process.poll(&first, &Waiter{limit: time.Hour, sweeps: true})) })
 	require.Eventually(t, early.watched.Load, time.Minute, time.Millisecond)
 	Woke(late, usualWakeUp)
 
 	second := &peer{}
-	assert.False(t, process.poll(second, time.Hour))
+	assert.False(t, process.poll(second, &Waiter{limit: time.Hour, sweeps: true}))
 	assert.Zero(t, second.stages)
 	for _, b := range []*board{early, late} {
 		assert.True(t, b.watched.Load())

@@ -108,7 +108,7 @@ func NewEndpoint(ctx context.Context, c net.Conn, config *Config) (*Endpoint, er
 	e.active.init(e.runHandler)
 	if c, ok := c.(ringio.Conn); ok {
 		e.rings = c.Poller()
-		e.progress.waiter = spin.NewWaiter(e.rings.State().Spin)
+		e.progress.waiter = spin.NewLoneWaiter(e.rings.State().Spin)
 		e.tryRead = func(p []byte) (int, error) { return e.rings.TryRead(p, pollCost), nil }
 	}
 	if err := e.greet(ctx); err != nil {
