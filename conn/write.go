@@ -113,6 +113,9 @@ func (s *stream) fill(p []byte) (n int, err error) {
 	if len(p) == 0 {
 		return 0, s.writeNothing()
 	}
+	if w.grace > 0 && w.has(broken) { // a read has reported the reset, so this is no first write
+		w.grace = 0
+	}
 	s.rewindIfEmpty()
 	for n < len(p) && err == nil {
 		var space []byte
