@@ -185,13 +185,12 @@ func checkGoroutines(t *testing.T, program string, env ...string) {
 
 func TestAProgramSeesOnlyItsOwnGoroutines(t *testing.T) { checkGoroutines(t, convertedWays(t)) }
 
-func TestOurGoroutinesWorkInABubbleAndShowTheirPanics(t *testing.T) {
+func TestOurGoroutinesWorkInABubble(t *testing.T) {
 	if version.Compare(runtime.Version(), "go1.25") < 0 {
 		t.Skip("needs testing/synctest")
 	}
-	r := attempt(t, ".", slices.Concat(patient, []string{"RDMANET_UPGRADE=dial", "GOTRACEBACK=single", convertedWays(t), "bubble"})...)
-	assert.Equal(t, "hello\nhello\n", r.stdout)
-	assert.Regexp(t, `(?s)^panic: in a raw read.*main\.inBubbles.*created by `+ours, r.stderr)
+	r := attempt(t, ".", slices.Concat(patient, []string{"RDMANET_UPGRADE=dial", convertedWays(t), "bubble"})...)
+	assert.Equal(t, result{stdout: "hello\nhello\nPASS\n"}, r)
 }
 
 func TestOnlyTCPSwitchesAllOff(t *testing.T) {

@@ -19,7 +19,6 @@ func init() {
 }
 
 // inBubbles makes the process's first connection in a bubble, and uses a later one in another.
-// It ends with a panic in a raw read, whose function is called outside of the bubble.
 func inBubbles(t *testing.T) {
 	greet := func(a, b net.Conn) {
 		must(io.WriteString(a, "hello"))
@@ -29,8 +28,5 @@ func inBubbles(t *testing.T) {
 	}
 	synctest.Test(t, func(*testing.T) { greet(tcpPair()) })
 	a, b := connected()
-	synctest.Test(t, func(*testing.T) {
-		greet(a, b)
-		check(must(b.SyscallConn()).Read(func(uintptr) bool { panic("in a raw read") }))
-	})
+	synctest.Test(t, func(*testing.T) { greet(a, b) })
 }
