@@ -148,6 +148,6 @@ linters:
         unsafe:
           files:
             - "!$test"
-            - "!${config-path}/{verbs,internal/link,internal/memfd,internal/testkit/sim,rdmanet/object,rdmanet/pgas,rdmanet/rma}/**"
+            - "!${config-path}/{verbs,internal/link,internal/memfd,internal/spin,internal/testkit/sim,rdmanet/object,rdmanet/pgas,rdmanet/rma}/**"
           deny:
-            - { pkg: unsafe, desc: "unsafe belongs in verbs, the links and the typed-memory code" }
+            - { pkg: unsafe, desc: "unsafe belongs in verbs, the links, waiting and the typed-memory code" }
