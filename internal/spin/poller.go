@@ -17,19 +17,15 @@ type poller struct {
 var process poller
 
 // poll reports whether p has become ready while this call was the poller.
-func (l *poller) poll(p Poller, w *Waiter) bool {
+func (l *poller) poll(p Poller, limit time.Duration) bool {
 	waits := l.waits.Add(1)
-	if l.taken.Load() || !l.isOpen(waits, w.limit) || l.taken.Swap(true) {
+	if l.taken.Load() || !l.isOpen(waits, limit) || l.taken.Swap(true) {
 		return false
 	}
 	p.Polling(true)
-	if w.sweeps {
-		l.sources.watch()
-	}
-	ready, at := l.takeTurns(p, waits, w.limit)
-	if w.sweeps {
-		l.sources.leave(at)
-	}
+	l.sources.watch()
+	ready, at := l.takeTurns(p, waits, limit)
+	l.sources.leave(at)
 	p.Polling(false)
 	l.taken.Store(false)
 	return ready

@@ -29,7 +29,7 @@ const (
 	// processor should take.
 	slowTurn = 4
 	// maxBriefPause is the most waits that skip the first stage once it has failed. Failures
-	// then cost a wait about 20 ns.
+	// then cost a wait about 60 ns.
 	maxBriefPause = 256
 )
 
@@ -47,19 +47,20 @@ type Poller interface {
 // Waiter holds what the calls on one side of a connection have learnt. One call
 // at a time uses it.
 type Waiter struct {
+	poller                *poller
 	limit                 time.Duration
 	work                  int32 // since the last courtesy, or the last wait that let others run
 	briefPause, briefSkip uint16
 	turns                 uint8
-	sweeps                bool // as the poller it looks for the sleepers' news too
 }
 
 // NewWaiter returns a waiter that spins for limit at most as the poller, and not at all if
 // that is zero. The Ready of its Poller never blocks.
-func NewWaiter(limit time.Duration) Waiter { return Waiter{limit: limit, sweeps: true} }
+func NewWaiter(limit time.Duration) Waiter { return Waiter{poller: &process, limit: limit} }
 
-// NewLoneWaiter returns one whose Ready may block, so that no sleeper can depend on it.
-func NewLoneWaiter(limit time.Duration) Waiter { return Waiter{limit: limit} }
+// NewLoneWaiter returns one whose Ready may block. No sleeper can depend on it, so it polls
+// for itself alone, on an account of its own.
+func NewLoneWaiter(limit time.Duration) Waiter { return Waiter{poller: new(poller), limit: limit} }
 
 var epoch = time.Now()
 
@@ -70,7 +71,7 @@ func (w *Waiter) Wait(p Poller) {
 	if w.limit > 0 && w.pollBriefly(p) {
 		return
 	}
-	if w.work = 0; w.limit == 0 || !process.poll(p, w) {
+	if w.work = 0; w.limit == 0 || !w.poller.poll(p, w.limit) {
 		p.Park()
 	}
 }
@@ -88,12 +89,26 @@ func (w *Waiter) pollBriefly(p Poller) bool {
 	if !ready {
 		ready, slow = w.takeBriefTurns(p)
 	}
+	if !ready && !slow && crowd.Load() == 0 {
+		ready = w.outlastWakeUp(p)
+	}
 	if p.Polling(false); ready && !slow {
 		w.briefPause /= 2
 	} else {
 		w.briefSkip, w.briefPause = w.briefPause, min(2*w.briefPause+1, maxBriefPause)
 	}
 	return ready
+}
+
+// outlastWakeUp waits for a peer that has had to wake a thread. Giving up would wake one here
+// too, and make the peer give up in its turn.
+func (w *Waiter) outlastWakeUp(p Poller) bool {
+	for end := now() + min(wakeUpTime(), w.limit); now() < end; {
+		if p.Ready(tightLooks) {
+			return true
+		}
+	}
+	return false
 }
 
 // takeBriefTurns shares the processor with the goroutines that wait for it, and wakes no thread.

@@ -13,7 +13,7 @@ import (
 
 // peer answers after some polls, or never. It counts how it is waited for.
 type peer struct {
-	after          int // calls of Ready in one stage; negative for never
+	after          int // single looks in one stage; negative for never
 	calls          int
 	stages, parked int
 	tight          int // stages that began with many looks
@@ -27,11 +27,12 @@ func (p *peer) Polling(on bool) {
 }
 
 func (p *peer) Ready(n int) bool {
-	if n > 1 {
+	if n == 1 {
+		p.calls++
+	} else if p.calls == 0 {
 		p.tight++
 	}
-	p.calls++
-	return p.after >= 0 && p.calls > p.after
+	return p.after >= 0 && p.calls >= p.after
 }
 
 func (p *peer) Park() { p.parked++ }
@@ -70,7 +71,7 @@ func TestPromptPeerNeedsNoPoller(t *testing.T) {
 	withCredit(t, 0)
 	p := &peer{}
 	wait(time.Hour, p, 1000)
-	assert.Equal(t, peer{calls: 1, stages: 1000, tight: 1000}, *p)
+	assert.Equal(t, peer{stages: 1000, tight: 1000}, *p)
 }
 
 func TestBriefPollingIsDroppedWhereItFails(t *testing.T) {
@@ -87,12 +88,12 @@ func TestPollingInVainUsesUpTheCredit(t *testing.T) {
 	p := &peer{after: -1}
 	for process.credit.Load() > 0 {
 		before := process.credit.Load()
-		assert.False(t, process.poll(p, &Waiter{limit: limit}))
+		assert.False(t, process.poll(p, limit))
 		assert.Less(t, time.Duration(before-process.credit.Load()), limit+usualWakeUp)
 	}
 	polled := p.stages
 	process.waits.Store(0)
-	assert.False(t, process.poll(p, &Waiter{limit: limit}))
+	assert.False(t, process.poll(p, limit))
 	assert.Equal(t, polled, p.stages)
 }
 
@@ -107,7 +108,7 @@ func (o *overtaken) Ready(n int) bool {
 func TestPollerOfABusyProcessGoesToSleep(t *testing.T) {
 	withCredit(t, time.Hour)
 	p := &overtaken{peer{after: -1}}
-	assert.False(t, process.poll(p, &Waiter{limit: 100 * time.Microsecond}))
+	assert.False(t, process.poll(p, 100*time.Microsecond))
 	assert.Equal(t, 1, p.calls)
 }
 
@@ -128,7 +129,8 @@ func TestNoSleeperDependsOnALoneWaiter(t *testing.T) {
 		withCredit(t, time.Hour)
 		p := &watcher{board: &board{}}
 		Woke(p.board, usualWakeUp)
-		assert.True(t, process.poll(p, &w))
+		w.poller.credit.Store(int64(time.Hour))
+		assert.True(t, w.poller.poll(p, time.Hour))
 		assert.Equal(t, want, p.watched)
 	}
 }
@@ -225,12 +227,12 @@ func TestOneCallPollsAndWakesTheSleepers(t *testing.T) {
 	Woke(early, usualWakeUp)
 	var first until
 	var g tasks.Group
-	g.Go(func() { assert.True(t, process.poll(&first, &Waiter{limit: time.Hour, sweeps: true})) })
+	g.Go(func() { assert.True(t, process.poll(&first, time.Hour)) })
 	require.Eventually(t, early.watched.Load, time.Minute, time.Millisecond)
 	Woke(late, usualWakeUp)
 
 	second := &peer{}
-	assert.False(t, process.poll(second, &Waiter{limit: time.Hour, sweeps: true}))
+	assert.False(t, process.poll(second, time.Hour))
 	assert.Zero(t, second.stages)
 	for _, b := range []*board{early, late} {
 		assert.True(t, b.watched.Load())
