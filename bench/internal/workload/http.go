@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -66,7 +65,7 @@ func keepAlive(dial dialFunc, callers uint) (*http.Client, error) {
 			if c, ok := <-unused; ok {
 				return c, nil
 			}
-			return nil, errors.New("a keep-alive connection was lost")
+			return dial() // net/http drops a connection whose writing goroutine is 50 ms late
 		},
 		MaxConnsPerHost:     int(callers),
 		MaxIdleConnsPerHost: int(callers),
