@@ -143,9 +143,16 @@ func (s *stream) discardInput() {
 	w := &s.wr
 	last := w.arrived
 	w.arrived = s.newestArrival()
-	if w.discarded += sock.Discard(s.lifeline); w.inputAt.IsZero() && (w.discarded > 0 || w.arrived > last) {
+	if w.discarded += s.dropInput(); w.inputAt.IsZero() && (w.discarded > 0 || w.arrived > last) {
 		w.inputAt = time.Now()
 	}
+}
+
+// dropInput empties the socket of a closed stream. It breaks the reader first, since a read that is
+// still in progress would take the bytes behind the gap for its next ones.
+func (s *stream) dropInput() int {
+	s.Apply(func(p *path.Stream) { p.Reader.Break(net.ErrClosed) })
+	return sock.Discard(s.lifeline)
 }
 
 func (s *stream) newestArrival() ringbuf.Pos {
@@ -315,7 +322,7 @@ func (s *stream) letGo() {
 		// is whole in the peer's ring into an error.
 		_ = s.lifeline.CloseWrite()
 		if !s.rd.has(shut) { // a socket that is shut for reading would not open its window again
-			sock.Discard(s.lifeline)
+			s.dropInput()
 		}
 	}
 	raceRelease()

@@ -286,7 +286,7 @@ func (s *stream) readLifeline(p []byte, f flags, block bool) (n int, done bool, 
 	case path.ReadSpare, path.AwaitMarker:
 		room = pr.Spare()
 	case path.Reset:
-		err = resetError(pr.Err())
+		err = cmp.Or((s.rd.load() & closed).interruption(), resetError(pr.Err()))
 	case path.EOF:
 		err = io.EOF
 	}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"reflect"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -20,6 +21,7 @@ import (
 
 	"github.com/go-rdma/rdma/conn"
 	"github.com/go-rdma/rdma/grpcdial"
+	"github.com/go-rdma/rdma/internal/tasks"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
 	"github.com/go-rdma/rdma/rdmanet"
@@ -288,4 +290,43 @@ func TestIdleConnectionsHoldNoMoreBuffersThanOnTCP(t *testing.T) {
 	assert.Less(t, heapOfBothEnds("shm", grpcdial.NewListener(shm.Listener(t)), grpcdial.Option(), rdmanet.SharedMemory), limit)
 	assert.Less(t, heapOfBothEnds("plain client", grpcdial.NewListener(shm.Listener(t)), grpc.EmptyDialOption{}, rdmanet.TCP), limit)
 	assert.Less(t, heapOfBothEnds("plain server", testnet.Plain().Listener(t), grpcdial.Option(), rdmanet.TCP), limit)
+}
+
+// lateReader is held up before its system call, as a thread can be at any time.
+type lateReader struct {
+	*readyReader
+	hold func()
+}
+
+func (r lateReader) Get(size int) *[]byte {
+	r.hold()
+	return r.readyReader.Get(size)
+}
+
+// Close throws the lifeline's input away, and more follows it into the socket.
+func TestReadThatRacesWithCloseGetsNoLaterBytes(t *testing.T) {
+	leak.Check(t)
+	n := testnet.SharedMemory(t)
+	client, server := n.Connect(t, grpcdial.NewListener(n.Listener(t)))
+	r := newReadyReader(t, server)
+	exchange(t, client, r)
+	exchange(t, server, client)
+	drain(t, client, server)
+	var g tasks.Group
+	defer g.Wait()
+	g.Go(func() { _, _ = client.Write(testnet.Payload{Seed: 3, Size: 1 << 20}.Bytes()) })
+	_, err := io.ReadFull(r, make([]byte, 1000))
+	require.NoError(t, err)
+
+	buf, _, err := r.ReadOnReady(bufferSize, lateReader{r, sync.OnceFunc(func() {
+		g.Go(func() { assert.NoError(t, server.Close()) })
+		_, err := client.Read(make([]byte, 1))
+		assert.Equal(t, io.EOF, err)
+		time.Sleep(20 * time.Millisecond)
+	})})
+	assert.ErrorIs(t, err, net.ErrClosed)
+	if !assert.Nil(t, buf) {
+		r.Put(buf)
+	}
+	assert.NoError(t, client.Close())
 }
