@@ -21,11 +21,12 @@ var differences = []difference{
 		},
 	},
 	{
-		name:   "exit after a write that timed out",
+		name:   "exit or abort after a write that timed out",
 		reason: "On RDMA a deadline ends the wait for the acknowledgement, and the bytes then still need their process.",
 		returns: func(r *run, c *call, got result) bool {
 			_, peer := r.pair(c.Side)
-			return r.network.transport == rdmanet.RDMA && c.Op.reads() && got.Kind == kindReset && peer.exited && peer.writeTimedOut
+			left := peer.exited || peer.closed && peer.lingerZero
+			return r.network.transport == rdmanet.RDMA && c.Op.reads() && got.Kind == kindReset && left && peer.writeTimedOut
 		},
 	},
 	{
