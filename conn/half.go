@@ -137,7 +137,11 @@ func (h *half) pause(seen flags, timeout <-chan time.Time) (timedOut bool) {
 // no longer the ones seen, or for no reason.
 func (h *half) wait(seen flags, c link.Counter, until ringbuf.Pos) {
 	h.seen, h.counter, h.until = seen, c, until
-	h.spinner.Wait(h)
+	if h.lease.Direct() {
+		h.spinner.Wait(h)
+	} else {
+		h.spinner.WaitOnDevice(h)
+	}
 }
 
 // Park implements spin.Poller.

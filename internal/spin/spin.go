@@ -76,6 +76,16 @@ func (w *Waiter) Wait(p Poller) {
 	}
 }
 
+// WaitOnDevice is Wait for a Poller whose looks are calls into a device's library. The first stage is
+// bounded in looks, and on a software device those take the processor that the answer needs: on
+// emulated Soft-RoCE an echo made 37 calls for each message, not 7. So it needs polling to have been paying.
+func (w *Waiter) WaitOnDevice(p Poller) {
+	if w.poller.credit.Load() <= 0 {
+		w.briefSkip = max(w.briefSkip, 1)
+	}
+	w.Wait(p)
+}
+
 // crowd is how many calls take brief turns.
 var crowd atomic.Int32
 

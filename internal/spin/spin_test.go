@@ -74,6 +74,15 @@ func TestPromptPeerNeedsNoPoller(t *testing.T) {
 	assert.Equal(t, peer{stages: 1000, tight: 1000}, *p)
 }
 
+func TestDeviceIsPolledOnlyWhileThatPays(t *testing.T) {
+	for credit, want := range map[time.Duration]peer{0: {parked: 1}, time.Hour: {stages: 1, tight: 1}} {
+		withCredit(t, credit)
+		p, w := &peer{}, NewWaiter(time.Hour)
+		w.WaitOnDevice(p)
+		assert.Equal(t, want, *p)
+	}
+}
+
 func TestBriefPollingIsDroppedWhereItFails(t *testing.T) {
 	withCredit(t, time.Hour)
 	p := &peer{after: 2 * briefTurns}

@@ -85,7 +85,11 @@ func (p *progress) wait(ctx context.Context, r *Request) {
 		return
 	}
 	p.ctx, p.request = ctx, r
-	p.waiter.Wait(p)
+	if p.endpoint.device == nil {
+		p.waiter.Wait(p)
+	} else {
+		p.waiter.WaitOnDevice(p)
+	}
 	p.ctx, p.request = nil, nil
 	p.polling.Unlock()
 }
