@@ -363,8 +363,8 @@ func (m *Member) report(s ledger.Status) {
 		m.engine.later(func() { observer(s.Why) })
 	}
 	if !m.decided {
-		m.decided = true
 		stop(m.timer)
+		m.decided, m.timer = true, nil
 		if decision := m.decision; decision != nil {
 			m.engine.later(func() { close(decision) })
 		}

@@ -23,7 +23,7 @@ type pooledLink struct {
 	*link.Link // nil while it is being made
 	peer       *Peer
 	id         wire.LinkID
-	cancel     context.CancelFunc // ends its making
+	cancel     context.CancelFunc // ends its making, and is nil after that
 
 	// On the server's side.
 	wanted    *Member // that it is being made for
@@ -83,13 +83,14 @@ func (l *pooledLink) spec(size ringbuf.Size) link.Spec {
 // make runs one side's half of making the link.
 func (l *pooledLink) make(half func(context.Context) (*link.Link, error)) {
 	p := l.peer
-	var ctx context.Context
-	ctx, l.cancel = context.WithTimeout(p.ctx, patience*p.settings.SetupTimeout)
+	ctx, cancel := context.WithTimeout(p.ctx, patience*p.settings.SetupTimeout)
+	l.cancel = cancel
 	p.links.put(l.id, l)
 	go func() {
 		made, err := half(ctx)
-		l.cancel()
+		cancel()
 		p.engine.do(func() {
+			l.cancel = nil
 			switch l.Link = made; {
 			case err != nil:
 				if l.Link = nil; l.wanted != nil && l.wanted.busy {
@@ -232,7 +233,9 @@ func (l *pooledLink) fail(err error, stalled time.Duration, certain bool) {
 func (l *pooledLink) kill(why *reason.Error, stalled time.Duration, certain bool) {
 	p := l.peer
 	l.dead = true
-	l.cancel()
+	if l.cancel != nil {
+		l.cancel()
+	}
 	delete(p.links, l.id)
 	if i := slices.Index(p.free, l); i >= 0 {
 		p.free = slices.Delete(p.free, i, i+1)
