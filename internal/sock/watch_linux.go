@@ -18,8 +18,8 @@ type Watcher struct {
 	// Ready is called once for each Arm, on a goroutine that all watchers share.
 	Ready func()
 
+	armed  atomic.Bool
 	id     int32 // zero until it is first armed
-	armed  bool
 	closed bool
 }
 
@@ -42,12 +42,15 @@ const (
 
 // Arm asks for one call of Ready, at once if the socket is ready now.
 func (w *Watcher) Arm() {
-	watchers.Lock()
-	defer watchers.Unlock()
-	if w.armed || w.closed {
+	if w.armed.Load() { // as before most sleeps, which then share no lock
 		return
 	}
-	if w.armed = true; w.add() != nil {
+	watchers.Lock()
+	defer watchers.Unlock()
+	if w.armed.Load() || w.closed {
+		return
+	}
+	if w.armed.Store(true); w.add() != nil {
 		time.AfterFunc(watchRetry, w.fire)
 	}
 }
@@ -115,9 +118,7 @@ func serveWatchers(file *os.File) {
 }
 
 func (w *Watcher) fire() {
-	watchers.Lock()
-	w.armed = false
-	watchers.Unlock()
+	w.armed.Store(false)
 	w.Ready()
 }
 
