@@ -51,27 +51,33 @@ type Link struct {
 	// PollCost is about how many looks at memory take as long as one Poll.
 	PollCost int
 
-	// Trim is set if Out is the peer's In. It gives the pages of one of the two rings
-	// back to the system, and is called when that ring is empty and nobody writes to it.
-	Trim func(ring []byte)
-	// Resize is set with Trim. It sets how much of the start of Out may be used, at least
-	// FirstWindow, and reports whether the budget allows that. Less is for after Trim.
-	Resize func(window int) bool
-	// OutOrigin and InOrigin are set with Trim. Each holds the position whose byte lies at
+	// SharedMemory is set if Out is the peer's In.
+	SharedMemory
+	// OutOrigin and InOrigin are set with it. Each holds the position whose byte lies at
 	// the start of its ring. A writer changes it only while the ring is empty.
 	OutOrigin, InOrigin *atomic.Uint64
-	// OpenFiles is set on shared memory.
-	OpenFiles func() Files
 	// OpenCard is set on RDMA. It is called once, and returns nil if the link has
 	// stopped or its send queue has no room.
 	OpenCard func(CardHandler) Card
+}
+
+// SharedMemory is what only a link on shared memory can do.
+type SharedMemory interface {
+	// Trim gives the pages of one of the two rings back to the system. It is called when that
+	// ring is empty and nobody writes to it.
+	Trim(ring []byte)
+	// Resize sets how much of the start of Out may be used, at least FirstWindow, and reports
+	// whether the budget allows that. Less is for after Trim.
+	Resize(window int) bool
+	// OpenFiles returns the link's way to pass memory.
+	OpenFiles() Files
 }
 
 // FirstWindow is how much of Out may be used before Resize.
 const FirstWindow = 16 << 10
 
 // Direct reports whether a published byte is in the peer's ring at once.
-func (l *Link) Direct() bool { return l.Trim != nil }
+func (l *Link) Direct() bool { return l.SharedMemory != nil }
 
 // Size returns the size of each ring.
 func (l *Link) Size() ringbuf.Size { return ringbuf.Size(len(l.Out)) }

@@ -75,8 +75,8 @@ const (
 	Ping
 	Pong
 
-	// Doorbell says that a word of a ready set has news. Link (the chunk), Count
-	// (the word), Position (when it was rung, in Unix nanoseconds). Shared memory only.
+	// Doorbell says that a chunk's ready set has news. Link (the chunk), Position (when it
+	// was rung, in Unix nanoseconds). Shared memory only.
 	Doorbell
 	// Chunk carries the descriptor of a new part of the arena. Ring, Count (links).
 	// Shared memory only.

@@ -86,7 +86,7 @@ func (e *Endpoint) claimLink() bool {
 		return true
 	}
 	l := e.rings.Claim()
-	if e.claimed = l != nil; e.claimed && l.OpenFiles != nil {
+	if e.claimed = l != nil; e.claimed && l.Direct() {
 		e.files = l.OpenFiles()
 	} else if e.claimed {
 		e.device = newDevice(e, l)

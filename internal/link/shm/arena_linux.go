@@ -23,6 +23,7 @@ import (
 // and then, each on its own pages, the ring that the client writes and the server's for each slot.
 const (
 	linksPerWord = 32
+	bitsPerWord  = 2 * linksPerWord
 	// Each chunk has three times the slots of those before it, so that a peer takes few
 	// mappings. Only pages that are in use take memory.
 	firstSlots = 64
@@ -37,12 +38,13 @@ type chunk struct {
 	id     chunkID
 	size   ringbuf.Size
 	memory []byte
-	awake  *[2]line  // by role: set while it sweeps its ready words, and needs no doorbell
+	awake  *[2]line  // by role: not zero while it is sure to sweep its ready words
 	ready  [][2]line // by the role that is to wake
 	boards []board
 	rings  []byte
-	links  []atomic.Pointer[driver]
-	used   int // one more than the last slot that has had a link
+	taken  []bool       // by slot
+	wakers []link.Waker // by bit of the ready words: of the last call that has slept there
+	used   int          // one more than the last slot that has had a link
 }
 
 func ringBytes(size ringbuf.Size) int { return max(int(size), os.Getpagesize()) }
@@ -60,7 +62,8 @@ func chunkBytes(size ringbuf.Size, slots int) int {
 
 func newChunk(id chunkID, size ringbuf.Size, slots int, memory []byte) *chunk {
 	_ = unix.Madvise(memory, unix.MADV_NOHUGEPAGE) // or one byte could make several whole rings resident
-	c := &chunk{id: id, size: size, memory: memory, rings: memory[headerBytes(slots):], links: make([]atomic.Pointer[driver], slots)}
+	c := &chunk{id: id, size: size, memory: memory, rings: memory[headerBytes(slots):], taken: make([]bool, slots)}
+	c.wakers = make([]link.Waker, words(slots)*bitsPerWord)
 	pairs := unsafe.Slice((*[2]line)(unsafe.Pointer(&memory[0])), 1+words(slots))
 	c.awake, c.ready = &pairs[0], pairs[1:]
 	c.boards = unsafe.Slice((*board)(unsafe.Pointer(&memory[len(pairs)*int(unsafe.Sizeof(pairs[0]))])), slots)
@@ -107,7 +110,7 @@ type arena struct {
 func (a *arena) nextSlots(size ringbuf.Size) (slots int) {
 	for _, c := range a.chunks {
 		if c.size == size {
-			slots += 3 * len(c.links)
+			slots += 3 * len(c.taken)
 		}
 	}
 	return max(1, min(max(slots, firstSlots), maxSlots, maxChunkBytes/(2*ringBytes(size))))
@@ -141,7 +144,7 @@ func (a *arena) findSlot(size ringbuf.Size) (place, error) {
 		a.freed[size] = append(a.freed[size], p) // the client still has it
 	}
 	for _, c := range a.chunks {
-		if c.size == size && c.used < len(c.links) {
+		if c.size == size && c.used < len(c.taken) {
 			return place{chunk: c.id, slot: uint32(c.used)}, nil
 		}
 	}
@@ -192,7 +195,7 @@ func (a *arena) join(spec link.Spec, p place) (*link.Link, error) {
 		return nil, net.ErrClosed
 	}
 	if uint64(p.chunk) < uint64(len(a.chunks)) {
-		if c := a.chunks[p.chunk]; c.size == spec.Size && uint64(p.slot) < uint64(len(c.links)) && c.links[p.slot].Load() == nil {
+		if c := a.chunks[p.chunk]; c.size == spec.Size && uint64(p.slot) < uint64(len(c.taken)) && !c.taken[p.slot] {
 			if err := a.session.budget.TakeToGrow(linkCost); err != nil {
 				c.boards[p.slot].free(client, func() {}) // or the server could never use the slot again
 				return nil, err
@@ -205,29 +208,27 @@ func (a *arena) join(spec link.Spec, p place) (*link.Link, error) {
 
 func (a *arena) open(spec link.Spec, p place) *link.Link {
 	c, slot, r := a.chunks[p.chunk], int(p.slot), a.session.role
-	d := &driver{arena: a, chunk: c, place: p, failed: spec.Failed, board: &c.boards[slot], window: link.FirstWindow}
+	d := &driver{arena: a, chunk: c, place: p, role: r, failed: spec.Failed, board: &c.boards[slot], window: link.FirstWindow}
 	d.mine, d.theirs = &d.board.sides[r], &d.board.sides[1-r]
-	c.links[slot].Store(d)
+	c.taken[slot] = true
 	c.used = max(c.used, slot+1)
 	a.live.Add(1)
-	return &link.Link{
+	d.link = link.Link{
 		Driver: d, Out: c.ring(slot, r)[:c.size], In: c.ring(slot, 1-r)[:c.size], Chunk: copyChunk, PollCost: 1,
-		Trim: trim, Resize: d.resize, OutOrigin: &d.mine.positions[link.Arrived].origin, InOrigin: &d.theirs.positions[link.Arrived].origin,
-		OpenFiles: func() link.Files { return a.session.openFiles(p.link) },
+		SharedMemory: d, OutOrigin: &d.mine[link.Arrived].origin, InOrigin: &d.theirs[link.Arrived].origin,
 	}
+	return &d.link
 }
-
-func trim(ring []byte) { _ = unix.Madvise(ring[:cap(ring)], unix.MADV_REMOVE) }
 
 // free gives up this side's use of a slot.
 func (a *arena) free(d *driver) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	slot := int(d.place.slot)
-	d.chunk.links[slot].Store(nil)
+	d.chunk.taken[slot] = false
 	d.board.free(a.session.role, func() {
-		trim(d.chunk.ring(slot, client))
-		trim(d.chunk.ring(slot, server))
+		d.Trim(d.chunk.ring(slot, client))
+		d.Trim(d.chunk.ring(slot, server))
 	})
 	if a.session.role == server {
 		if a.freed == nil {
@@ -235,7 +236,7 @@ func (a *arena) free(d *driver) {
 		}
 		a.freed[d.chunk.size] = append(a.freed[d.chunk.size], d.place)
 	}
-	d.resize(link.FirstWindow)
+	d.Resize(link.FirstWindow)
 	a.session.budget.Return(linkCost)
 	a.live.Add(-1)
 	a.unmapIfDone()

@@ -20,11 +20,15 @@ type line struct {
 	_ [120]byte
 }
 
-// position is a line with a second word: beside how far a side has written, its ring's origin.
-type position struct {
-	atomic.Uint64
-	origin atomic.Uint64
-	_      [112]byte
+// counter is a position that one side moves and the other waits for. Moving it and waking
+// the waiter then take one cache line.
+type counter struct {
+	position atomic.Uint64
+	origin   atomic.Uint64 // of the ring, beside how far it is written
+	// want is the position at which the other side's sleeping call wants the doorbell, or
+	// zero. Whoever rings clears it.
+	want atomic.Uint64
+	_    [104]byte
 }
 
 // board is where both sides of a link post their state, in the host's byte order.
@@ -33,14 +37,9 @@ type board struct {
 	freed line    // a bit for each role, and one more once the pages have been given back
 }
 
-// side is indexed by the counter that the peer reads, link.Arrived or link.Credit.
-type side struct {
-	// positions are how far this side has written, and how far it has read.
-	positions [2]position
-	// wants are the peer's positions at which this side's sleeping calls want the
-	// doorbell, or zero. The peer clears one when it rings.
-	wants [2]line
-}
+// side is how far one side has written and how far it has read. It is indexed by what
+// those are to the peer, link.Arrived and link.Credit.
+type side [2]counter
 
 // stopped, in the position that a side has written to, freezes it. Either side sets it
 // in both, so the two agree on where each ring ends.
@@ -65,7 +64,7 @@ func (b *board) reuse() bool {
 	return true
 }
 
-// driver implements [link.Driver] on a board.
+// driver implements [link.Driver] and [link.SharedMemory] on a board.
 //
 // Go's atomics are sequentially consistent, also between processes. So a peer that sees
 // a position sees the bytes before it; and since a sleeper posts its want before it
@@ -74,12 +73,14 @@ func (b *board) reuse() bool {
 type driver struct {
 	mine, theirs *side
 	published    ringbuf.Pos
-	sleepers     [2]atomic.Pointer[link.Waker]
+	wakers       [2]link.Waker // as the chunk has them
+	chunk        *chunk
+	place        place
+	role         role
 
+	link       link.Link
 	board      *board
 	arena      *arena
-	chunk      *chunk
-	place      place
 	window     int // of the outgoing ring; only its writer changes it, and Free
 	failed     func(error, time.Duration)
 	fail, stop sync.Once
@@ -88,7 +89,7 @@ type driver struct {
 var errStopped = reason.New(reason.PathFailed, "the peer has left the link")
 
 func (d *driver) Publish(pos ringbuf.Pos) bool {
-	if !d.mine.positions[link.Arrived].CompareAndSwap(uint64(d.published), uint64(pos)) {
+	if !d.mine[link.Arrived].position.CompareAndSwap(uint64(d.published), uint64(pos)) {
 		d.fail.Do(func() { d.failed(errStopped, 0) })
 		return false
 	}
@@ -98,13 +99,13 @@ func (d *driver) Publish(pos ringbuf.Pos) bool {
 }
 
 func (d *driver) ReturnCredit(pos ringbuf.Pos) {
-	d.mine.positions[link.Credit].Store(uint64(pos))
+	d.mine[link.Credit].position.Store(uint64(pos))
 	d.wake(link.Credit, pos)
 }
 
 // wake rings if the peer sleeps for a position that has been reached.
 func (d *driver) wake(c link.Counter, pos ringbuf.Pos) {
-	want := &d.theirs.wants[c]
+	want := &d.mine[c].want
 	if w := want.Load(); w != 0 && w <= uint64(pos) && want.CompareAndSwap(w, 0) {
 		d.ring(c)
 	}
@@ -114,7 +115,7 @@ func (d *driver) Position(c link.Counter) ringbuf.Pos {
 	if c == link.Confirmed {
 		return d.published
 	}
-	return ringbuf.Pos(d.theirs.positions[c].Load() &^ stopped)
+	return ringbuf.Pos(d.theirs[c].position.Load() &^ stopped)
 }
 
 func (d *driver) Poll(c link.Counter) ringbuf.Pos { return d.Position(c) }
@@ -126,20 +127,26 @@ func (d *driver) Sleep(c link.Counter, until ringbuf.Pos, w *link.Waker) {
 		<-w.C
 		return
 	}
-	d.sleepers[c].Store(w)
-	d.mine.wants[c].Store(uint64(until))
+	if d.wakers[c] != *w {
+		d.setWaker(c, *w)
+	}
+	want := &d.theirs[c].want
+	want.Store(uint64(until))
 	if d.Position(c) < until {
 		<-w.C
 	}
-	d.mine.wants[c].Store(0)
-	d.sleepers[c].Store(nil)
+	if want.Load() != 0 {
+		want.Store(0)
+	}
 }
 
 func (d *driver) Stop() {
 	d.stop.Do(func() {
-		d.mine.positions[link.Arrived].Or(stopped)
-		d.theirs.positions[link.Arrived].Or(stopped)
+		d.mine[link.Arrived].position.Or(stopped)
+		d.theirs[link.Arrived].position.Or(stopped)
 	})
 }
+
+func (d *driver) OpenFiles() link.Files { return d.arena.session.openFiles(d.place.link) }
 
 func (d *driver) Free() { d.arena.free(d) }

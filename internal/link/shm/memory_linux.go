@@ -24,8 +24,9 @@ func (s *session) CheckLimits(ringbuf.Size) error {
 	return err
 }
 
-// resize implements [link.Link.Resize].
-func (d *driver) resize(window int) bool {
+func (d *driver) Trim(ring []byte) { _ = unix.Madvise(ring[:cap(ring)], unix.MADV_REMOVE) }
+
+func (d *driver) Resize(window int) bool {
 	budget, more := d.arena.session.budget, settings.Size(max(window, link.FirstWindow)-d.window)
 	switch {
 	case more <= 0:

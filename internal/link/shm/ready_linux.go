@@ -10,21 +10,40 @@ import (
 	"github.com/go-rdma/rdma/internal/wire"
 )
 
-// ring puts the sleeper in the peer's ready set. That takes no doorbell while its word has
-// news which the peer has yet to take, or the peer is awake. The peer says that it is not before
-// it sweeps once more, and this side sets the bit before it looks, so one of the two sees the other.
+// The bits of a side's awake word. While either is set, it will sweep the chunk's ready words.
+const (
+	watched = 1 << iota // by its poller
+	rung                // a doorbell is on its way; the peer sets this one
+)
+
+// bit is the counter's place in the chunk's ready words.
+func (d *driver) bit(c link.Counter) uint32 { return 2*d.place.slot + uint32(c) }
+
+func (d *driver) setWaker(c link.Counter, w link.Waker) {
+	d.arena.mu.Lock()
+	defer d.arena.mu.Unlock()
+	d.wakers[c], d.chunk.wakers[d.bit(c)] = w, w
+}
+
+// ring puts the sleeper in the peer's ready set. That takes no doorbell while its word has news
+// which the peer has yet to take, or the peer is awake. The peer clears a bit of its awake word before
+// it sweeps once more, and this side posts the news before it looks, so one of the two sees the other.
 func (d *driver) ring(c link.Counter) {
-	s, word, bit := d.arena.session, d.place.slot/linksPerWord, 2*(d.place.slot%linksPerWord)+uint32(c)
-	if atomics.OrUint64(&d.chunk.ready[word][1-s.role].Uint64, 1<<bit) == 0 && d.chunk.awake[1-s.role].Load() == 0 {
-		s.Send(wire.Message{Kind: wire.Doorbell, Link: wire.LinkID(d.chunk.id), Count: word, Position: uint64(time.Now().UnixNano())})
+	bit, peer := d.bit(c), 1-d.role
+	if atomics.OrUint64(&d.chunk.ready[bit/bitsPerWord][peer].Uint64, 1<<(bit%bitsPerWord)) != 0 {
+		return
+	}
+	if awake := &d.chunk.awake[peer]; awake.Load() == 0 && awake.CompareAndSwap(0, rung) {
+		d.arena.session.Send(wire.Message{Kind: wire.Doorbell, Link: wire.LinkID(d.chunk.id), Position: uint64(time.Now().UnixNano())})
 	}
 }
 
 // answer takes a doorbell, which says when it was rung.
 func (a *arena) answer(m wire.Message) {
 	a.mu.Lock()
-	if id, word := uint64(m.Link), uint64(m.Count); id < uint64(len(a.chunks)) && word < uint64(len(a.chunks[id].ready)) {
-		a.chunks[id].wake(int(word), a.session.role)
+	if id := uint64(m.Link); id < uint64(len(a.chunks)) {
+		a.chunks[id].awake[a.session.role].And(^uint64(rung))
+		a.chunks[id].sweep(a.session.role)
 	}
 	a.mu.Unlock()
 	spin.Woke(a, time.Since(time.Unix(0, int64(m.Position))))
@@ -32,14 +51,14 @@ func (a *arena) answer(m wire.Message) {
 
 // Watched implements [spin.Source].
 func (a *arena) Watched(on bool) {
-	var awake uint64
-	if on {
-		awake = 1
-	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, c := range a.chunks {
-		c.awake[a.session.role].Store(awake)
+		if awake := &c.awake[a.session.role]; on {
+			awake.Or(watched)
+		} else {
+			awake.And(^uint64(watched))
+		}
 	}
 }
 
@@ -48,27 +67,23 @@ func (a *arena) Sweep() (woke bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, c := range a.chunks {
-		for word := range words(c.used) {
-			if c.ready[word][a.session.role].Load() != 0 && c.wake(word, a.session.role) {
-				woke = true
-			}
+		if c.sweep(a.session.role) {
+			woke = true
 		}
 	}
 	return woke
 }
 
-// wake wakes the sleepers in a word of the ready set, and reports whether there were any.
-func (c *chunk) wake(word int, r role) (woke bool) {
-	for news := c.ready[word][r].Swap(0); news != 0; news &= news - 1 {
-		bit := bits.TrailingZeros64(news)
-		if slot := word*linksPerWord + bit/2; slot < len(c.links) {
-			if d := c.links[slot].Load(); d != nil {
-				if w := d.sleepers[bit%2].Load(); w != nil {
-					w.Wake()
-					woke = true
-				}
-			}
+// sweep wakes the sleepers in the ready set, and reports whether it had any.
+func (c *chunk) sweep(r role) (woke bool) {
+	for word := range words(c.used) {
+		if c.ready[word][r].Load() == 0 {
+			continue
 		}
+		for news := c.ready[word][r].Swap(0); news != 0; news &= news - 1 {
+			c.wakers[word*bitsPerWord+bits.TrailingZeros64(news)].Wake()
+		}
+		woke = true
 	}
 	return woke
 }

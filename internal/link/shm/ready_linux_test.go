@@ -53,18 +53,22 @@ func catchUp(t *testing.T, s *session) int {
 	return (s.peeked - before) / wire.MessageSize
 }
 
-func TestOneDoorbellServesAWordAndAnAwakePeerGetsNone(t *testing.T) {
+// sleepAndPublish returns once the reader has been asleep, with a new waker, and has been sent a byte.
+func sleepAndPublish(t *testing.T, sleepers *tasks.Group, reader, writer *link.Link, pos ringbuf.Pos) {
+	waker := link.NewWaker()
+	sleepers.Go(func() { reader.Sleep(link.Arrived, pos, &waker) })
+	d, _ := writer.Driver.(*driver)
+	require.Eventually(t, func() bool { return d.mine[link.Arrived].want.Load() != 0 }, time.Minute, 100*time.Microsecond)
+	require.True(t, d.Publish(pos))
+}
+
+func TestOneDoorbellServesAChunkAndAnAwakePeerGetsNone(t *testing.T) {
 	leak.Check(t)
-	s, writers, readers := sessions(t, linksPerWord+3)
-	// publish returns once each reader has been asleep, and has been sent a byte.
+	s, writers, readers := sessions(t, firstSlots+linksPerWord+3) // two chunks, with two ready words in use in each
 	publish := func(pos ringbuf.Pos) (sleepers *tasks.Group) {
 		sleepers = new(tasks.Group)
 		for i, reader := range readers {
-			waker := link.NewWaker()
-			sleepers.Go(func() { reader.Sleep(link.Arrived, pos, &waker) })
-			d, _ := writers[i].Driver.(*driver)
-			require.Eventually(t, func() bool { return d.theirs.wants[link.Arrived].Load() != 0 }, time.Minute, 100*time.Microsecond)
-			require.True(t, d.Publish(pos))
+			sleepAndPublish(t, sleepers, reader, writers[i], pos)
 		}
 		return sleepers
 	}
@@ -84,4 +88,19 @@ func TestOneDoorbellServesAWordAndAnAwakePeerGetsNone(t *testing.T) {
 	sleepers = publish(3)
 	assert.Equal(t, 2, catchUp(t, s))
 	sleepers.Wait()
+}
+
+func TestNewsAfterADoorbellHasBeenAnsweredRingsAgain(t *testing.T) {
+	leak.Check(t)
+	s, writers, readers := sessions(t, linksPerWord+1)
+	for round, i := range []int{0, linksPerWord, linksPerWord, 0} {
+		var sleeper tasks.Group
+		pos := ringbuf.Pos(round + 1)
+		sleepAndPublish(t, &sleeper, readers[i], writers[i], pos)
+		// A poller that comes and goes meanwhile leaves the doorbell to be answered.
+		s.arena.Watched(true)
+		s.arena.Watched(false)
+		assert.Equal(t, 1, catchUp(t, s))
+		sleeper.Wait()
+	}
 }
