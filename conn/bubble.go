@@ -7,6 +7,7 @@ import (
 
 	"github.com/go-rdma/rdma/conn/internal/iocopy"
 	"github.com/go-rdma/rdma/internal/bubble"
+	"github.com/go-rdma/rdma/internal/link"
 )
 
 // Asking whether a call is in a synctest bubble reads the clock, which would add a tenth to
@@ -14,13 +15,13 @@ import (
 
 // onlyCopies reports whether a read would do no more. The caller has the turn.
 func (r *reader) onlyCopies() bool {
-	return r.lease != nil && r.load() == 0 && r.lease.Direct() &&
-		(r.ring.Data().Length > 0 || r.lease.arrived() > r.ring.Arrived())
+	return r.lease != nil && r.load() == 0 && r.link.isDirect() &&
+		(r.ring.Data().Length > 0 || r.link.Position(link.Arrived) > r.ring.Arrived())
 }
 
 // onlyCopies is that for a write of n bytes.
 func (w *writer) onlyCopies(n int) bool {
-	return w.lease != nil && w.load() == 0 && w.lease.Direct() && !w.unsafe && !w.owes && !w.needsTrim(n) && w.ring.Space().Length >= n
+	return w.lease != nil && w.load() == 0 && w.link.isDirect() && !w.unsafe && !w.owes && !w.needsTrim(n) && w.ring.Space().Length >= n
 }
 
 // callOutside is apart from its callers so that they make no closure.
@@ -48,7 +49,7 @@ func rawOutside(call func(func(fd uintptr) bool) error, f func(fd uintptr) bool)
 
 // setDeadline turns a bubble's time into a real one that is as far away, as package net does.
 func setDeadline(h *half, t time.Time) error {
-	if t.IsZero() || !bubble.Inside() {
+	if t.IsZero() || isLongAgo(t) || !bubble.Inside() {
 		return h.setDeadline(t)
 	}
 	left := time.Until(t)

@@ -297,7 +297,7 @@ func (s *stream) awaitConfirmation() {
 			s.endWriteRun()
 			return
 		}
-		w.lease.Poll(link.Confirmed)
+		w.link.Poll(link.Confirmed)
 	}
 }
 

@@ -32,10 +32,11 @@ type Conn struct {
 
 // New takes over a TCP connection. join makes the stream known to its engine.
 func New(network string, lifeline *net.TCPConn, settings *settings.Settings, join func(peer.Stream) *peer.Member) *Conn {
-	s := &stream{network: network, lifeline: lifeline, settings: settings}
+	s := &stream{network: network, local: lifeline.LocalAddr(), remote: lifeline.RemoteAddr(), lifeline: lifeline, settings: settings}
 	s.watcher = sock.Watcher{Socket: lifeline, Ready: s.lifelineReady}
-	s.rd.init(settings.Spin, lifeline.SetReadDeadline)
-	s.wr.init(settings.Spin, lifeline.SetWriteDeadline)
+	s.rd.init(settings.Spin, lifeline, (*net.TCPConn).SetReadDeadline)
+	s.wr.init(settings.Spin, lifeline, (*net.TCPConn).SetWriteDeadline)
+	s.leases = s.leaseRoom[:0]
 	s.wr.idle.L = &s.wr.turn
 	s.linger.Store(unknownLinger)
 	bubble.Hold()
@@ -113,10 +114,10 @@ func (c *Conn) CloseWrite() error {
 }
 
 // LocalAddr returns the lifeline's local address.
-func (c *Conn) LocalAddr() net.Addr { return c.s.lifeline.LocalAddr() }
+func (c *Conn) LocalAddr() net.Addr { return c.s.local }
 
 // RemoteAddr returns the lifeline's remote address.
-func (c *Conn) RemoteAddr() net.Addr { return c.s.lifeline.RemoteAddr() }
+func (c *Conn) RemoteAddr() net.Addr { return c.s.remote }
 
 // MultipathTCP reports whether the lifeline uses Multipath TCP.
 func (c *Conn) MultipathTCP() (bool, error) {

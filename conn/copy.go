@@ -62,8 +62,8 @@ func (d sender) Space() []byte {
 		return nil
 	}
 	d.s.rewindIfEmpty()
-	space := w.ring.Space().In(w.lease.Out)
-	return space[:min(len(space), 2*w.lease.Chunk)]
+	space := w.ring.Space().In(w.link.memory)
+	return space[:min(len(space), 2*w.link.chunk)]
 }
 
 func (d sender) Commit(n int) {
@@ -127,7 +127,7 @@ func (s *stream) lendRing() ([]byte, error) {
 	}
 	r.lent.Store(r.lease)
 	r.raise(lending)
-	return data[:min(len(data), 2*r.lease.Chunk)], nil
+	return data[:min(len(data), 2*r.link.chunk)], nil
 }
 
 func (s *stream) takeRingBack() {

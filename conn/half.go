@@ -35,34 +35,69 @@ const (
 
 // half is what the reading and the writing side have in common: flags, a deadline, and
 // a way to wait for the peer.
+//
+// Among many connections a call finds none of this in the cache, and most of its time goes to
+// fetching it. So the fields that calls on a ring use lie together, here and in the two sides.
 type half struct {
-	flags         atomic.Uint32
-	parked        atomic.Bool
-	choresDue     atomic.Bool                    // for whoever gives up the turn, or finds it free
-	counts        [transport.Count]atomic.Uint64 // bytes so far, for statistics
-	overflowCount atomic.Uint64                  // those that have overflowed are only here
+	// The turn guards these.
+	start      ringbuf.Pos // of the run in progress
+	overflowed *lease      // of the last run, if the bytes since may have overflowed
+	meter      meter
+
+	overflowCount atomic.Uint64 // bytes that have overflowed, which are not in counts
+	socket        *net.TCPConn
+	setter        deadlineSetter
+
+	deadlineMu sync.Mutex
+	deadline   time.Time
+	timer      *time.Timer
+	onSocket   bool // calls block in the lifeline, so the deadline belongs there too
+
+	flags     atomic.Uint32
+	parked    atomic.Bool
+	onRing    atomic.Bool // lease is set
+	choresDue atomic.Bool // for whoever gives up the turn, or finds it free
 
 	// The turn guards these.
-	lease      *lease      // of the run in progress
-	start      ringbuf.Pos // of that run
-	overflowed *lease      // of the last run, if the bytes since may have overflowed
-	waker      link.Waker
-	spinner    spin.Waiter
-	meter      meter
-	watcher    *sock.Watcher // reading: armed before a sleep on a ring
-	seen       flags
-	counter    link.Counter
-	until      ringbuf.Pos
+	lease   *lease // of the run in progress
+	link    direction
+	waker   link.Waker
+	watcher *sock.Watcher // reading: armed before a sleep on a ring
+	until   ringbuf.Pos
+	seen    flags
+	counter link.Counter
+	spinner spin.Waiter
 
-	deadlineMu     sync.Mutex
-	deadline       time.Time
-	timer          *time.Timer
-	onSocket       bool // calls block in the lifeline, so the deadline belongs there too
-	socketDeadline func(time.Time) error
+	counts [transport.Count]atomic.Uint64 // bytes so far, for statistics
 }
 
-func (h *half) init(spinFor time.Duration, socketDeadline func(time.Time) error) {
-	h.spinner, h.socketDeadline, h.onSocket = spin.NewWaiter(spinFor), socketDeadline, true
+// direction is what one half uses of its lease's [link.Link]. It is a copy, since the
+// original lies behind three pointers.
+type direction struct {
+	link.Driver
+	memory          []byte
+	origin          *atomic.Uint64
+	chunk, pollCost int
+	transport       transport.Kind
+}
+
+// isDirect is [link.Link.Direct].
+func (d *direction) isDirect() bool { return d.origin != nil }
+
+// beginRun takes the half's ring of the lease, and that ring's origin.
+func (h *half) beginRun(l *lease, memory []byte, origin *atomic.Uint64) {
+	h.lease = l
+	h.link = direction{Driver: l.Driver, memory: memory, origin: origin, chunk: l.Chunk, pollCost: l.PollCost, transport: l.Transport}
+	h.onRing.Store(true)
+}
+
+func (h *half) endRun() {
+	h.lease, h.link = nil, direction{}
+	h.onRing.Store(false)
+}
+
+func (h *half) init(spinFor time.Duration, socket *net.TCPConn, setter deadlineSetter) {
+	h.spinner, h.socket, h.setter, h.onSocket = spin.NewWaiter(spinFor), socket, setter, true
 }
 
 func (h *half) load() flags      { return flags(h.flags.Load()) }
@@ -137,7 +172,7 @@ func (h *half) pause(seen flags, timeout <-chan time.Time) (timedOut bool) {
 // no longer the ones seen, or for no reason.
 func (h *half) wait(seen flags, c link.Counter, until ringbuf.Pos) {
 	h.seen, h.counter, h.until = seen, c, until
-	if h.lease.Direct() {
+	if h.link.isDirect() {
 		h.spinner.Wait(h)
 	} else {
 		h.spinner.WaitOnDevice(h)
@@ -150,13 +185,13 @@ func (h *half) Park() {
 		if h.watcher != nil {
 			h.watcher.Arm()
 		}
-		h.lease.Sleep(h.counter, h.until, &h.waker)
+		h.link.Sleep(h.counter, h.until, &h.waker)
 	})
 }
 
 // Ready implements spin.Poller.
 func (h *half) Ready(n int) bool {
-	for driver, cost := h.lease.Driver, h.lease.PollCost; n > 0; n -= cost {
+	for driver, cost := h.link.Driver, h.link.pollCost; n > 0; n -= cost {
 		if driver.Poll(h.counter) >= h.until || h.load() != h.seen {
 			return true
 		}
@@ -165,82 +200,7 @@ func (h *half) Ready(n int) bool {
 }
 
 // Polling implements spin.Poller.
-func (h *half) Polling(on bool) { h.lease.Polling(on) }
-
-func (h *half) setDeadline(t time.Time) error {
-	h.deadlineMu.Lock()
-	defer h.deadlineMu.Unlock()
-	if h.has(closed) {
-		return net.ErrClosed
-	}
-	if h.timer != nil && !h.deadline.IsZero() {
-		h.timer.Stop()
-	}
-	h.deadline = t
-	h.applyDeadline()
-	if h.onSocket {
-		_ = h.socketDeadline(t)
-	}
-	return nil
-}
-
-// applyDeadline brings the flag and the timer in line with the deadline. Since
-// it looks at the clock, a timer that fires for an older deadline is harmless.
-func (h *half) applyDeadline() {
-	if !h.deadline.IsZero() {
-		left := time.Until(h.deadline)
-		if left <= 0 {
-			h.raise(expired)
-			return
-		}
-		if h.timer == nil {
-			h.timer = time.AfterFunc(left, h.timerFired)
-		} else {
-			h.timer.Reset(left)
-		}
-	}
-	if h.has(expired) {
-		h.lower(expired)
-	}
-}
-
-// timeLeft returns the time until the deadline, if there is one.
-func (h *half) timeLeft() (left time.Duration, ok bool) {
-	h.deadlineMu.Lock()
-	defer h.deadlineMu.Unlock()
-	if h.deadline.IsZero() {
-		return 0, false
-	}
-	return time.Until(h.deadline), true
-}
-
-// shortened limits a wait that TCP would not make to a quarter of that time.
-func (h *half) shortened(wait time.Duration) time.Duration {
-	if left, ok := h.timeLeft(); ok {
-		return min(wait, left/4)
-	}
-	return wait
-}
-
-func (h *half) timerFired() {
-	h.deadlineMu.Lock()
-	defer h.deadlineMu.Unlock()
-	if !h.has(closed) {
-		h.applyDeadline()
-	}
-}
-
-// setOnSocket says whether calls go to the lifeline from now on. While they do not,
-// setting a deadline leaves the socket alone.
-func (h *half) setOnSocket(on bool) {
-	h.deadlineMu.Lock()
-	defer h.deadlineMu.Unlock()
-	if h.onSocket = on; on && h.has(closed) {
-		_ = h.socketDeadline(sock.LongAgo)
-	} else if on {
-		_ = h.socketDeadline(h.deadline)
-	}
-}
+func (h *half) Polling(on bool) { h.link.Polling(on) }
 
 // close fails calls from now on, wakes a blocked one, and reports whether the
 // half was open.
@@ -252,7 +212,7 @@ func (h *half) close() bool {
 		h.timer.Stop()
 	}
 	if h.onSocket {
-		_ = h.socketDeadline(sock.LongAgo)
+		h.setSocketDeadline(sock.LongAgo)
 	}
 	return wasOpen
 }

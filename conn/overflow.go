@@ -20,8 +20,8 @@ func (s *stream) overflow() {
 	l.writing, l.written = unused, written
 	l.overflows++
 	s.mu.Unlock()
-	w.lease, w.overflowed = nil, l
-	w.onRing.Store(false)
+	w.endRun()
+	w.overflowed = l
 	w.setOnSocket(true)
 	s.releaseLeases()
 }

@@ -64,7 +64,7 @@ func (r rawConn) Control(f func(fd uintptr)) error {
 	defer runtime.KeepAlive(r.c)
 	s := r.c.s
 	if s.rd.has(closed) { // the lifeline may outlast Close
-		return &net.OpError{Op: "raw-control", Net: s.network, Addr: s.lifeline.LocalAddr(), Err: net.ErrClosed}
+		return &net.OpError{Op: "raw-control", Net: s.network, Addr: s.local, Err: net.ErrClosed}
 	}
 	r.c.beginControl()
 	defer r.c.endControl()

@@ -166,7 +166,7 @@ func (s *stream) askForNews() (ended bool) {
 		return false
 	}
 	if r.lease != nil {
-		if r.lease.Poll(link.Arrived); in != (sock.Input{}) {
+		if r.link.Poll(link.Arrived); in != (sock.Input{}) {
 			r.raise(inputReady)
 		}
 	}

@@ -156,6 +156,6 @@ func (h *half) replaceDeadline(t time.Time) {
 	}
 	h.deadline = t
 	if h.applyDeadline(); h.onSocket {
-		_ = h.socketDeadline(t)
+		h.setSocketDeadline(t)
 	}
 }

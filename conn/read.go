@@ -24,7 +24,6 @@ type reader struct {
 	half
 	turn       sync.Mutex
 	ring       ringbuf.Reader
-	onRing     atomic.Bool           // lease is set
 	resendable atomic.Int64          // the most that the peer may send again, after a run on RDMA
 	lent       atomic.Pointer[lease] // whose ring a copy is writing from
 	overflows  bool                  // the run in progress ends at end
@@ -67,6 +66,9 @@ func (s *stream) read(p []byte) (int, error) {
 	if r.has(closed) {
 		return 0, net.ErrClosed
 	}
+	if r.has(expired) && len(p) > 0 { // net/http's server makes such a read for each request
+		return 0, os.ErrDeadlineExceeded
+	}
 	if r.turn.Lock(); !r.onlyCopies() && bubble.Inside() {
 		s.leaveReader()
 		return callOutside((*stream).read, s, p)
@@ -85,7 +87,7 @@ func (s *stream) read(p []byte) (int, error) {
 // copyRing consumes into p the ring's data, and what arrives behind it meanwhile.
 func (s *stream) copyRing(p, data []byte) (n int) {
 	for len(data) > 0 {
-		copied := link.Copy(p[n:], data[:min(len(data), s.rd.lease.Chunk)])
+		copied := link.Copy(p[n:], data[:min(len(data), s.rd.link.chunk)])
 		s.consume(copied)
 		if n += copied; n == len(p) {
 			break
@@ -138,7 +140,7 @@ func (s *stream) next(p []byte, block bool) (ring []byte, n int, err error) {
 				s.lookAtLifeline()
 			}
 		case f&shut != 0:
-			if r.lease.Poll(link.Arrived) > r.ring.Arrived() {
+			if r.link.Poll(link.Arrived) > r.ring.Arrived() {
 				continue
 			}
 			if !sock.InputOf(s.lifeline).Data {
@@ -157,23 +159,31 @@ var errShortRing = errors.New("the link stopped before all that the peer had wri
 
 func (l *lease) arrived() ringbuf.Pos { return l.Position(link.Arrived) }
 
+// takeArrivals asks the link how far the peer has written.
+func (r *reader) takeArrivals() error {
+	err := r.ring.Arrive(r.link.Position(link.Arrived))
+	if r.link.origin != nil { // after the position, for whose bytes it holds
+		r.ring.SetOrigin(ringbuf.Pos(r.link.origin.Load()))
+	}
+	return err
+}
+
 // ringData returns the next bytes in the ring or, if there are none, whether the run is
 // over. It asks the link only when it knows of none, since the answer lies in memory that
 // the peer keeps writing.
 func (s *stream) ringData() (data []byte, over bool) {
 	r := &s.rd
-	l, span := r.lease, r.ring.Data()
-	if span.Length > 0 {
-		return span.In(l.In), false
+	if r.ring.Data().Length == 0 {
+		_ = r.takeArrivals() // its error counts only if no data comes, and is then found again
 	}
-	state := l.State() // before the position, which is final once the link has stopped
-	err := r.ring.Arrive(l.arrived())
-	if l.InOrigin != nil { // after the position, for whose bytes it holds
-		r.ring.SetOrigin(ringbuf.Pos(l.InOrigin.Load()))
+	if span := r.ring.Data(); span.Length > 0 {
+		return span.In(r.link.memory), false
 	}
-	switch span = r.ring.Data(); {
+	l, state := r.lease, r.lease.State() // before the position, which is final once the link has stopped
+	err := r.takeArrivals()
+	switch span := r.ring.Data(); {
 	case span.Length > 0:
-		return span.In(l.In), false
+		return span.In(r.link.memory), false
 	case err != nil:
 	case r.overflows && r.ring.Consumed() >= r.end:
 		return nil, true
@@ -197,8 +207,8 @@ func (s *stream) consume(n int) {
 	r := &s.rd
 	raceAcquire()
 	r.ring.Advance(n)
-	r.counts[r.lease.Transport].Add(uint64(n))
-	r.lease.ReturnCredit(r.ring.Consumed())
+	r.counts[r.link.transport].Add(uint64(n))
+	r.link.ReturnCredit(r.ring.Consumed())
 	r.worked(n)
 }
 
@@ -214,9 +224,10 @@ func (s *stream) beginReadRun() {
 	}
 	l.reading = inUse
 	s.mu.Unlock()
-	r.lease, r.ring, r.giveUpAt, r.watcher = l, ringbuf.NewReader(l.Size(), l.read), time.Time{}, &s.watcher
+	r.beginRun(l, l.In, l.InOrigin)
+	r.ring, r.giveUpAt, r.watcher = ringbuf.NewReader(l.Size(), l.read), time.Time{}, &s.watcher
 	r.start, r.overflows, r.overflowed = l.read, false, nil
-	if r.onRing.Store(true); !l.Direct() {
+	if !l.Direct() {
 		r.resendable.Store(int64(len(l.In) + wire.RecordSize))
 	}
 	r.setOnSocket(false)
@@ -237,8 +248,7 @@ func (s *stream) endReadRun() {
 	if r.overflowed = l; r.overflows {
 		l.Resume()
 	}
-	r.lease = nil
-	r.onRing.Store(false)
+	r.endRun()
 	r.setOnSocket(true)
 	s.releaseLeases()
 }

@@ -30,7 +30,7 @@ type pages struct {
 // rewindIfEmpty is called before a write is begun.
 func (s *stream) rewindIfEmpty() {
 	w := &s.wr
-	if w.lease == nil || w.ring.Written() < w.pages.nextLook || w.lease.OutOrigin == nil {
+	if w.lease == nil || w.ring.Written() < w.pages.nextLook || w.link.origin == nil {
 		return
 	}
 	if w.pages.nextLook = w.ring.Written() + rewindEvery; s.refreshCredit() && w.ring.IsEmpty() {
@@ -44,7 +44,7 @@ func (s *stream) rewind() {
 	p.lately = max(p.lately, w.ring.Reach(p.seen))
 	p.touched = max(p.touched, p.lately)
 	w.ring.Rewind()
-	w.lease.OutOrigin.Store(uint64(w.ring.Written()))
+	w.link.origin.Store(uint64(w.ring.Written()))
 	p.nextLook = w.ring.Written() + rewindEvery
 }
 
@@ -111,7 +111,7 @@ func (s *stream) trim() {
 		s.trimAfterOverflow()
 		return
 	}
-	if w.lease == nil || !w.lease.Direct() || w.has(closed|broken) || !s.refreshCredit() {
+	if w.lease == nil || !w.link.isDirect() || w.has(closed|broken) || !s.refreshCredit() {
 		p.delay = 0
 		return
 	}

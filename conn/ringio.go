@@ -22,7 +22,7 @@ func (l lender) Reserve() ([]byte, error) {
 	s.rewindIfEmpty()
 	space, err := s.awaitSpace(1)
 	if space != nil {
-		return space[:min(len(space), s.wr.lease.Chunk)], nil
+		return space[:min(len(space), s.wr.link.chunk)], nil
 	}
 	s.leaveWriter()
 	return nil, l.c.wrap("write", err)
@@ -47,7 +47,7 @@ func (l lender) Peek() ([]byte, error) {
 	s.rd.turn.Lock()
 	data, _, err := s.next(nil, true)
 	if data != nil {
-		return data[:min(len(data), s.rd.lease.Chunk)], nil
+		return data[:min(len(data), s.rd.link.chunk)], nil
 	}
 	s.leaveReader()
 	return nil, l.c.wrap("read", err)
@@ -73,9 +73,9 @@ func (p *poller) TryRead(buf []byte, looks int) int {
 		return 0
 	}
 	defer s.leaveReader()
-	if l := r.lease; l != nil && r.load() == 0 && r.ring.Data().Length == 0 {
-		for arrived := r.ring.Arrived(); l.Poll(link.Arrived) <= arrived; {
-			if looks -= l.PollCost; looks <= 0 {
+	if r.lease != nil && r.load() == 0 && r.ring.Data().Length == 0 {
+		for arrived := r.ring.Arrived(); r.link.Poll(link.Arrived) <= arrived; {
+			if looks -= r.link.pollCost; looks <= 0 {
 				return 0
 			}
 		}
@@ -104,12 +104,12 @@ func (p *poller) TryWrite(head, body []byte) bool {
 	}
 	s.rewindIfEmpty()
 	end := w.ring.Written() + ringbuf.Pos(len(head)+len(body))
-	if end > w.ring.End() && (w.ring.Credit(w.lease.Position(link.Credit)) != nil || end > w.ring.End()) {
+	if end > w.ring.End() && (w.ring.Credit(w.link.Position(link.Credit)) != nil || end > w.ring.End()) {
 		return false
 	}
 	for _, part := range [...][]byte{head, body} {
 		for len(part) > 0 {
-			n := link.Copy(w.ring.Space().In(w.lease.Out), part[:min(len(part), w.lease.Chunk)])
+			n := link.Copy(w.ring.Space().In(w.link.memory), part[:min(len(part), w.link.chunk)])
 			s.advance(n)
 			part = part[n:]
 		}

@@ -30,11 +30,12 @@ import (
 //
 // The order of locks is a turn, the engine's, mu.
 type stream struct {
-	network  string
-	lifeline *net.TCPConn
-	settings *settings.Settings
-	member   *peer.Member
-	watcher  sock.Watcher
+	network       string
+	local, remote net.Addr // of the lifeline
+	lifeline      *net.TCPConn
+	settings      *settings.Settings
+	member        *peer.Member
+	watcher       sock.Watcher
 
 	keepAlive keepAlive
 
@@ -47,9 +48,10 @@ type stream struct {
 	// sending is held while a write to the lifeline may take its error.
 	sending sync.Mutex
 
-	mu     sync.Mutex
-	path   path.Stream
-	leases []*lease // the oldest first
+	mu        sync.Mutex
+	path      path.Stream
+	leases    []*lease          // the oldest first
+	leaseRoom [maxLeases]*lease // under leases
 	// A stream that is pinned leaves its input in the socket, so the two exclude each other.
 	pinned, readsAhead bool
 }
@@ -200,9 +202,7 @@ func resetError(cause error) error {
 var errBrokenPipe = os.NewSyscallError("write", syscall.EPIPE)
 
 func (s *stream) opError(op string, err error) error {
-	return &net.OpError{
-		Op: op, Net: s.network, Source: s.lifeline.LocalAddr(), Addr: s.lifeline.RemoteAddr(), Err: err,
-	}
+	return &net.OpError{Op: op, Net: s.network, Source: s.local, Addr: s.remote, Err: err}
 }
 
 // unwrapOp strips the *net.OpError from an error of the lifeline.

@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -26,22 +25,21 @@ type writer struct {
 	turn sync.Mutex
 	// A copy sets busy while it waits for its source. That keeps other writes out,
 	// and lets Close and the chores in.
-	busy bool
-	idle sync.Cond // busy has been lowered
+	busy   bool
+	owes   bool // as the path state has it
+	paused bool // a Write has waited for the first link
+	grace  int  // what is left of firstWrite
 
 	ring      ringbuf.Writer
-	onRing    atomic.Bool // lease is set
 	published ringbuf.Pos
 	confirmed ringbuf.Pos
 	pages     pages
-	stall     stallClock
+	tail
 
-	paused  bool        // a Write has waited for the first link
-	owes    bool        // as the path state has it
-	grace   int         // what is left of firstWrite
+	idle    sync.Cond // busy has been lowered
+	stall   stallClock
 	vectors net.Buffers // of the send in progress
 	scratch [][]byte
-	tail
 }
 
 // enter takes the writer's turn.
@@ -147,9 +145,9 @@ type partPublisher interface {
 // or all that fits where one confirmation can cover many.
 func (s *stream) copyToRing(space, p []byte) (n int) {
 	w := &s.wr
-	space, chunk := space[:min(len(space), len(p))], w.lease.Chunk
+	space, chunk := space[:min(len(space), len(p))], w.link.chunk
 	if len(space) > chunk {
-		parts, ok := w.lease.Driver.(partPublisher)
+		parts, ok := w.link.Driver.(partPublisher)
 		for ; ok && len(space)-n > chunk; n += chunk {
 			w.ring.Advance(link.Copy(space[n:n+chunk], p[n:]))
 			raceRelease()
@@ -219,7 +217,7 @@ func (s *stream) awaitSpace(want int) ([]byte, error) {
 			continue
 		}
 		if span := w.ring.Space(); span.Length > 0 {
-			return span.In(w.lease.Out), nil
+			return span.In(w.link.memory), nil
 		}
 		if !s.refreshCredit() || w.ring.Space().Length > 0 {
 			continue
@@ -243,7 +241,7 @@ func (s *stream) awaitSpace(want int) ([]byte, error) {
 // refreshCredit asks the link how far the peer has read, and reports whether the
 // answer made sense.
 func (s *stream) refreshCredit() bool {
-	err := s.wr.ring.Credit(s.wr.lease.Position(link.Credit))
+	err := s.wr.ring.Credit(s.wr.link.Position(link.Credit))
 	if err != nil {
 		s.reset(err)
 	}
@@ -254,7 +252,7 @@ func (s *stream) refreshCredit() bool {
 func (s *stream) advance(n int) {
 	w := &s.wr
 	w.ring.Advance(n)
-	if w.ring.Written()-w.published >= ringbuf.Pos(w.lease.Chunk) {
+	if w.ring.Written()-w.published >= ringbuf.Pos(w.link.chunk) {
 		s.publish()
 	}
 }
@@ -266,7 +264,7 @@ func (s *stream) publish() {
 		return
 	}
 	raceRelease()
-	confirmed := w.lease.Publish(written) // first, since the peer may be polling
+	confirmed := w.link.Publish(written) // first, since the peer may be polling
 	if s.notePublished(); confirmed {
 		w.confirmed = written
 		if w.needsTrim(0) {
@@ -279,14 +277,14 @@ func (s *stream) publish() {
 func (s *stream) notePublished() {
 	w := &s.wr
 	n := int(w.ring.Written() - w.published)
-	w.counts[w.lease.Transport].Add(uint64(n))
+	w.counts[w.link.transport].Add(uint64(n))
 	w.worked(n)
 	w.published = w.ring.Written()
 }
 
 // worked follows a copy of n bytes to or from the run's ring.
 func (h *half) worked(n int) {
-	if h.lease.Direct() {
+	if h.link.isDirect() {
 		h.spinner.Worked(n)
 	} else {
 		h.spinner.WorkedOnDevice(n)
@@ -300,7 +298,8 @@ func (s *stream) beginWriteRun(id wire.LeaseID) {
 		s.path.Writer.EndRun(0, nil)
 		return
 	}
-	l.writing, w.lease, w.ring = inUse, l, ringbuf.NewWriter(l.Size(), l.written)
+	w.beginRun(l, l.Out, l.OutOrigin)
+	l.writing, w.ring = inUse, ringbuf.NewWriter(l.Size(), l.written)
 	w.start, w.published, w.confirmed = l.written, l.written, l.written
 	w.overflowed, w.stall.length, w.stall.slow = nil, 0, 0
 	// The reader has read all that came before, from this stream or the last.
@@ -309,7 +308,6 @@ func (s *stream) beginWriteRun(id wire.LeaseID) {
 		w.ring.SetWindow(l.window)
 		l.OutOrigin.Store(uint64(l.written))
 	}
-	w.onRing.Store(true)
 }
 
 // reviewRun ends the run if its link has stopped, or the peer reads it no more.
@@ -339,8 +337,7 @@ func (s *stream) endWriteRun() {
 	s.path.Writer.EndRun(uint64(written-w.start), again)
 	l.writing, l.written, w.owes = finished, written, s.path.Writer.Owes()
 	s.mu.Unlock()
-	w.lease = nil
-	w.onRing.Store(false)
+	w.endRun()
 	w.setOnSocket(true)
 	s.releaseLeases()
 }
@@ -349,7 +346,7 @@ func (s *stream) endWriteRun() {
 func (s *stream) isConfirmed() bool {
 	w := &s.wr
 	if w.confirmed < w.published {
-		w.confirmed = max(w.confirmed, w.lease.Position(link.Confirmed))
+		w.confirmed = max(w.confirmed, w.link.Position(link.Confirmed))
 	}
 	return w.confirmed >= w.published
 }
