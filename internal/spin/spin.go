@@ -104,12 +104,18 @@ func (w *Waiter) pollForAWakeUp(p Poller) (ready bool) {
 	if w.timed.skips() {
 		return false
 	}
-	inTime := true
-	for end := now() + min(wakeUpTime(), w.limit); !ready && inTime; inTime = now() < end {
-		ready = p.Ready(1)
-	}
+	ready, inTime := w.outlastWakeUp(p, 1)
 	w.timed.note(ready && inTime)
 	return ready
+}
+
+// outlastWakeUp polls for as long as a wake-up takes, and reads the clock after so many looks.
+func (w *Waiter) outlastWakeUp(p Poller, looks int) (ready, inTime bool) {
+	inTime = true
+	for end := now() + min(wakeUpTime(), w.limit); !ready && inTime; inTime = now() < end {
+		ready = p.Ready(looks)
+	}
+	return ready, inTime
 }
 
 // WorkedOnDevice is Worked for a ring on a device. While nobody polls, only a goroutine that the
@@ -145,22 +151,13 @@ func (w *Waiter) pollBriefly(p Poller) bool {
 		}
 	}
 	if !ready && !slow && crowd.Load() == 0 {
-		ready = w.outlastWakeUp(p)
+		// The peer may have had to wake a thread. Giving up would wake one here too, and make
+		// the peer give up in its turn.
+		ready, _ = w.outlastWakeUp(p, tightLooks)
 	}
 	p.Polling(false)
 	w.brief.note(ready && !slow)
 	return ready
-}
-
-// outlastWakeUp waits for a peer that has had to wake a thread. Giving up would wake one here
-// too, and make the peer give up in its turn.
-func (w *Waiter) outlastWakeUp(p Poller) bool {
-	for end := now() + min(wakeUpTime(), w.limit); now() < end; {
-		if p.Ready(tightLooks) {
-			return true
-		}
-	}
-	return false
 }
 
 // takeBriefTurns shares the processor with the goroutines that wait for it, and wakes no thread.
