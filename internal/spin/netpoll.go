@@ -13,9 +13,11 @@ const (
 	netpollAlone = 25 * time.Microsecond
 	// With more, a look wakes a thread and moves goroutines to it. 64 echoes were no faster with 8 ms.
 	netpollInCrowd = time.Millisecond
-	// With fewer pollers than processors one is idle as a rule, and looks by itself.
+	// With fewer pollers than processors one is idle as a rule, and looks by itself. HTTP was as
+	// fast with 0.5 ms and with 32.
 	netpollBeside = 4 * time.Millisecond
-	// netpollCost is added for each goroutine that has to make way.
+	// netpollCost is added for each goroutine that has to make way, so that a large crowd loses no
+	// greater share of its time. 64 echoes were as fast with none and with 32 µs.
 	netpollCost = 4 * time.Microsecond
 )
 
