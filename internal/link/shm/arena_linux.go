@@ -153,13 +153,10 @@ func (a *arena) findSlot(size ringbuf.Size) (place, error) {
 	if err != nil {
 		return place{}, err
 	}
-	if err := m.Lend(true, func(fd int) error {
-		return a.session.sendFile(wire.Message{Kind: wire.Chunk, Ring: size, Count: uint32(slots)}, fd)
-	}); err != nil {
+	if err := a.session.sendChunk(wire.Message{Kind: wire.Chunk, Ring: size, Count: uint32(slots)}, m); err != nil {
 		m.Free()
 		return place{}, err
 	}
-	m.CloseFile()
 	c := newChunk(chunkID(len(a.chunks)), size, slots, m.Bytes)
 	a.chunks = append(a.chunks, c)
 	return place{chunk: c.id}, nil

@@ -1,6 +1,8 @@
 package shm
 
 import (
+	"runtime"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -15,11 +17,10 @@ import (
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
-// sessions returns the two ends of one, and so many links between them.
-func sessions(t *testing.T, links int) (clients *session, writers, readers []*link.Link) {
+// sessionPair returns the two ends of one, by role.
+func sessionPair(t *testing.T) (ends [2]*session) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	require.NoError(t, err)
-	var ends [2]*session
 	for r, fd := range fds {
 		s, err := adopt(fd, nil, nil)
 		require.NoError(t, err)
@@ -27,18 +28,32 @@ func sessions(t *testing.T, links int) (clients *session, writers, readers []*li
 		ends[r], _ = s.Channel.(*session)
 		ends[r].role = role(r)
 	}
-	spec := link.Spec{Size: 4096}
+	return ends
+}
+
+func offer(t *testing.T, s *session, spec link.Spec) (wire.Token, *link.Link) {
+	token, await, err := s.OfferLink(spec)
+	require.NoError(t, err)
+	l, err := await(t.Context())
+	require.NoError(t, err)
+	t.Cleanup(l.Free)
+	return token, l
+}
+
+func join(t *testing.T, s *session, spec link.Spec, token wire.Token) *link.Link {
+	l, err := s.JoinLink(t.Context(), spec, token, 0)
+	require.NoError(t, err)
+	t.Cleanup(l.Free)
+	return l
+}
+
+// sessions returns the client's end of one, and so many links to it from the server.
+func sessions(t *testing.T, links int) (clients *session, writers, readers []*link.Link) {
+	ends, spec := sessionPair(t), link.Spec{Size: 4096}
 	for range links {
-		token, await, err := ends[server].OfferLink(spec)
-		require.NoError(t, err)
-		writer, err := await(t.Context())
-		require.NoError(t, err)
-		t.Cleanup(writer.Free)
+		token, writer := offer(t, ends[server], spec)
 		catchUp(t, ends[client])
-		reader, err := ends[client].JoinLink(t.Context(), spec, token, 0)
-		require.NoError(t, err)
-		t.Cleanup(reader.Free)
-		writers, readers = append(writers, writer), append(readers, reader)
+		writers, readers = append(writers, writer), append(readers, join(t, ends[client], spec, token))
 	}
 	return ends[client], writers, readers
 }
@@ -90,17 +105,55 @@ func TestOneDoorbellServesAChunkAndAnAwakePeerGetsNone(t *testing.T) {
 	sleepers.Wait()
 }
 
-func TestNewsAfterADoorbellHasBeenAnsweredRingsAgain(t *testing.T) {
+func TestADoorbellOnItsWayOutlastsAPoller(t *testing.T) {
 	leak.Check(t)
 	s, writers, readers := sessions(t, linksPerWord+1)
-	for round, i := range []int{0, linksPerWord, linksPerWord, 0} {
-		var sleeper tasks.Group
-		pos := ringbuf.Pos(round + 1)
-		sleepAndPublish(t, &sleeper, readers[i], writers[i], pos)
-		// A poller that comes and goes meanwhile leaves the doorbell to be answered.
+	for pos := ringbuf.Pos(1); pos <= 2; pos++ {
+		var sleepers tasks.Group
+		sleepAndPublish(t, &sleepers, readers[0], writers[0], pos)
 		s.arena.Watched(true)
 		s.arena.Watched(false)
+		sleepAndPublish(t, &sleepers, readers[linksPerWord], writers[linksPerWord], pos)
 		assert.Equal(t, 1, catchUp(t, s))
-		sleeper.Wait()
+		sleepers.Wait()
+	}
+}
+
+// Any doorbell makes up for one that was lost, so steady traffic would hide the loss.
+func TestNewsThatComesDuringASweepRingsAgain(t *testing.T) {
+	leak.Check(t)
+	s, writers, readers := sessions(t, firstSlots)
+	// post does what a call does before it sleeps.
+	post := func(i int, until ringbuf.Pos) link.Waker {
+		d, _ := readers[i].Driver.(*driver)
+		w := link.NewWaker()
+		d.setWaker(link.Arrived, w)
+		d.theirs[link.Arrived].want.Store(uint64(until))
+		return w
+	}
+	for pos := ringbuf.Pos(1); pos <= 500; pos++ {
+		late, early := post(0, pos), post(linksPerWord, pos)
+		for i := linksPerWord; i < firstSlots; i++ {
+			if i > linksPerWord {
+				post(i, pos)
+			}
+			writers[i].Publish(pos)
+		}
+		var writer tasks.Group
+		var watching atomic.Bool
+		writer.Go(func() {
+			// When the sweep wakes the second word's first sleeper, it has passed the first word, and goes on for a while.
+			for watching.Store(true); len(early.C) == 0; {
+				runtime.Gosched()
+			}
+			writers[0].Publish(pos)
+		})
+		for !watching.Load() {
+			runtime.Gosched()
+		}
+		catchUp(t, s)
+		writer.Wait()
+		catchUp(t, s)
+		require.Len(t, late.C, 1, "round %d", pos)
 	}
 }

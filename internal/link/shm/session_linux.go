@@ -48,7 +48,7 @@ type session struct {
 	close    sync.Once
 
 	sending  sync.Mutex
-	out      []byte // what the socket has had no room for
+	out      backlog
 	flushing bool
 	flushNow func(fd uintptr) // made once, since a doorbell must not allocate
 
@@ -89,79 +89,6 @@ func newSession(c socket, r role, identity []byte, rings *budget.Budget) *link.S
 	}
 	// At an abstract door a relay does not get past VerifyPeer, so all have one identity.
 	return &link.Session{Channel: s, Identity: append([]byte("shm"), identity...), OwnerChecked: !s.inFolder}
-}
-
-// What may wait for a peer to read grows with its links, so that one without streams
-// cannot take much memory. The base holds the answers to a full queue of calls.
-const (
-	baseBacklog = 2 << 20
-	linkBacklog = 1 << 10
-)
-
-func (s *session) Send(messages ...wire.Message) {
-	s.sending.Lock()
-	defer s.sending.Unlock()
-	for i := range messages {
-		s.out = messages[i].Append(s.out)
-	}
-	if len(s.out) > min(link.MaxBacklog, baseBacklog+linkBacklog*int(s.arena.live.Load())) {
-		s.out = nil
-		go s.fail(link.ErrBacklog)
-		return
-	}
-	if s.flushing {
-		return
-	}
-	if closed := s.raw.Control(s.flushNow); closed != nil {
-		s.out = nil
-	} else if s.flushing {
-		go s.flushLater()
-	}
-}
-
-// flush reports whether nothing is left to send. An error is for Receive to find.
-func (s *session) flush(fd uintptr) bool {
-	n, errno := send(fd, s.out)
-	switch {
-	case errno == unix.EAGAIN:
-		return false
-	case errno == 0 && n < len(s.out):
-		s.out = s.out[n:]
-		return false
-	case errno != 0:
-		_ = unix.Shutdown(int(fd), unix.SHUT_RDWR)
-	}
-	if s.out = s.out[:0]; cap(s.out) > len(s.in) {
-		s.out = nil
-	}
-	return true
-}
-
-func (s *session) flushLater() {
-	_ = s.raw.Write(func(fd uintptr) bool {
-		s.sending.Lock()
-		defer s.sending.Unlock()
-		s.flushing = !s.flush(fd)
-		return !s.flushing
-	})
-}
-
-var errNoRoom = reason.New(reason.Busy, "the peer is behind in reading its session")
-
-// sendFile sends a message with a descriptor, or neither.
-func (s *session) sendFile(m wire.Message, fd int) (err error) {
-	s.sending.Lock()
-	defer s.sending.Unlock()
-	if s.flushing {
-		return errNoRoom
-	}
-	closed := s.raw.Control(func(socket uintptr) {
-		err = unix.Sendmsg(int(socket), m.Append(nil), unix.UnixRights(fd), nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
-	})
-	if errors.Is(err, unix.EAGAIN) {
-		return errNoRoom
-	}
-	return cmp.Or(closed, os.NewSyscallError("sendmsg", err))
 }
 
 func (s *session) Receive(ctx context.Context) (wire.Message, error) {
@@ -289,6 +216,7 @@ func (s *session) Close() {
 		s.fail(net.ErrClosed)
 		spin.Forget(&s.arena)
 		s.arena.close()
+		s.dropBacklog()
 		descriptors.Add(-1)
 	})
 }
