@@ -10,7 +10,7 @@ import (
 type Source interface {
 	// Watched says whether the peer may leave out its wake-ups. A Sweep follows each false.
 	Watched(bool)
-	// Sweep wakes the sleepers that have news, and reports whether there were any.
+	// Sweep wakes the sleepers that have news, and reports whether there was any news.
 	Sweep() bool
 }
 

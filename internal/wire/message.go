@@ -13,7 +13,7 @@ import (
 )
 
 // Version is that of the protocol. Processes of two versions talk on plain TCP.
-const Version = 3
+const Version = 4
 
 const magic = "RDMN"
 

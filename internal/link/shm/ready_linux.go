@@ -28,6 +28,7 @@ func (d *driver) setWaker(c link.Counter, w link.Waker) {
 // ring puts the sleeper in the peer's ready set. That takes no doorbell while its word has news
 // which the peer has yet to take, or the peer is awake. The peer clears a bit of its awake word before
 // it sweeps once more, and this side posts the news before it looks, so one of the two sees the other.
+// If this process is stopped between setting rung and sending, the chunk's news waits until it goes on.
 func (d *driver) ring(c link.Counter) {
 	bit, peer := d.bit(c), 1-d.role
 	if atomics.OrUint64(&d.chunk.ready[bit/bitsPerWord][peer].Uint64, 1<<(bit%bitsPerWord)) != 0 {
@@ -42,7 +43,7 @@ func (d *driver) ring(c link.Counter) {
 func (a *arena) answer(m wire.Message) {
 	a.mu.Lock()
 	if id := uint64(m.Link); id < uint64(len(a.chunks)) {
-		a.chunks[id].awake[a.session.role].And(^uint64(rung))
+		a.chunks[id].awake[a.session.role].And(^uint64(rung)) // first, so that news which the sweep misses rings again
 		a.chunks[id].sweep(a.session.role)
 	}
 	a.mu.Unlock()
@@ -74,7 +75,7 @@ func (a *arena) Sweep() (woke bool) {
 	return woke
 }
 
-// sweep wakes the sleepers in the ready set, and reports whether it had any.
+// sweep wakes the sleepers in the ready set, and reports whether it had any news.
 func (c *chunk) sweep(r role) (woke bool) {
 	for word := range words(c.used) {
 		if c.ready[word][r].Load() == 0 {
