@@ -49,7 +49,7 @@ func rawOutside(call func(func(fd uintptr) bool) error, f func(fd uintptr) bool)
 
 // setDeadline turns a bubble's time into a real one that is as far away, as package net does.
 func setDeadline(h *half, t time.Time) error {
-	if t.IsZero() || isLongAgo(t) || !bubble.Inside() {
+	if isLongAgo(t) || !bubble.Inside() { // the zero time is long ago too
 		return h.setDeadline(t)
 	}
 	left := time.Until(t)

@@ -16,6 +16,11 @@ func (h *half) setSocketDeadline(t time.Time) { _ = h.setter(h.socket, t) }
 func (h *half) setDeadline(t time.Time) error {
 	h.deadlineMu.Lock()
 	defer h.deadlineMu.Unlock()
+	return h.replaceDeadline(t)
+}
+
+// replaceDeadline is that for a caller that holds deadlineMu.
+func (h *half) replaceDeadline(t time.Time) error {
 	if h.has(closed) {
 		return net.ErrClosed
 	}
@@ -28,6 +33,27 @@ func (h *half) setDeadline(t time.Time) error {
 		h.setSocketDeadline(t)
 	}
 	return nil
+}
+
+// suspended is a deadline that never comes, and that no program sets.
+var suspended = time.Unix(1<<40, 1)
+
+// suspendDeadline takes the deadline away, and returns it.
+func (h *half) suspendDeadline() (deadline time.Time) {
+	h.deadlineMu.Lock()
+	defer h.deadlineMu.Unlock()
+	deadline = h.deadline
+	_ = h.replaceDeadline(suspended) // a closed half fails its calls anyway
+	return deadline
+}
+
+// resumeDeadline puts it back, unless the program has set another.
+func (h *half) resumeDeadline(deadline time.Time) {
+	h.deadlineMu.Lock()
+	defer h.deadlineMu.Unlock()
+	if h.deadline.Equal(suspended) {
+		_ = h.replaceDeadline(deadline)
+	}
 }
 
 // isLongAgo reports whether t has passed on any clock. Programs interrupt a call with such a

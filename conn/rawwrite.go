@@ -127,35 +127,3 @@ func (s *stream) fillWhole(p []byte) error {
 	}
 	return nil
 }
-
-// suspended is a deadline that never comes, and that no program sets.
-var suspended = time.Unix(1<<40, 1)
-
-// suspendDeadline takes the deadline away, and returns it.
-func (h *half) suspendDeadline() (deadline time.Time) {
-	h.deadlineMu.Lock()
-	defer h.deadlineMu.Unlock()
-	deadline = h.deadline
-	h.replaceDeadline(suspended)
-	return deadline
-}
-
-// resumeDeadline puts it back, unless the program has set another.
-func (h *half) resumeDeadline(deadline time.Time) {
-	h.deadlineMu.Lock()
-	defer h.deadlineMu.Unlock()
-	if h.deadline.Equal(suspended) {
-		h.replaceDeadline(deadline)
-	}
-}
-
-// replaceDeadline is for a caller that holds deadlineMu.
-func (h *half) replaceDeadline(t time.Time) {
-	if h.has(closed) {
-		return
-	}
-	h.deadline = t
-	if h.applyDeadline(); h.onSocket {
-		h.setSocketDeadline(t)
-	}
-}

@@ -76,7 +76,7 @@ type driver struct {
 	wakers       [2]link.Waker // as the chunk has them
 	chunk        *chunk
 	place        place
-	role         role
+	role         role // a copy of the session's, which lies behind two pointers
 
 	link       link.Link
 	board      *board
