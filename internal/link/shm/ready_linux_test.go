@@ -18,10 +18,16 @@ import (
 )
 
 // sessionPair returns the two ends of one, by role.
-func sessionPair(t *testing.T) (ends [2]*session) {
+func sessionPair(t *testing.T) [2]*session { return sessionPairWith(t, 0) }
+
+// sessionPairWith is that on a host with another default for send buffers, unless it is zero.
+func sessionPairWith(t *testing.T, sendBuffer int) (ends [2]*session) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	require.NoError(t, err)
 	for r, fd := range fds {
+		if sendBuffer != 0 {
+			require.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, sendBuffer/2)) // the kernel doubles it
+		}
 		s, err := adopt(fd, nil, nil)
 		require.NoError(t, err)
 		t.Cleanup(s.Close)
@@ -62,10 +68,10 @@ func sessions(t *testing.T, links int) (clients *session, writers, readers []*li
 func catchUp(t *testing.T, s *session) int {
 	s.reading.Lock()
 	defer s.reading.Unlock()
-	before := s.peeked
+	before := s.peeked.bytes
 	require.NoError(t, s.raw.Control(func(fd uintptr) { s.drain(fd) }))
 	require.NoError(t, s.err)
-	return (s.peeked - before) / wire.MessageSize
+	return (s.peeked.bytes - before) / wire.MessageSize
 }
 
 // sleepAndPublish returns once the reader has been asleep, with a new waker, and has been sent a byte.

@@ -97,8 +97,7 @@ func (s *session) Send(messages ...wire.Message) {
 // startFlush sends the backlog now or, if the socket is full, once it has room. The caller holds sending.
 func (s *session) startFlush() {
 	if len(s.out.bytes) > min(link.MaxBacklog, baseBacklog+linkBacklog*int(s.arena.live.Load())) {
-		s.out.drop()
-		go s.fail(link.ErrBacklog)
+		s.abort(link.ErrBacklog)
 		return
 	}
 	if s.flushing {
@@ -111,17 +110,28 @@ func (s *session) startFlush() {
 	}
 }
 
-// flush reports whether nothing is left to send. An error is for Receive to find.
+// flush reports whether nothing is left to send.
 func (s *session) flush(fd uintptr) bool {
 	for len(s.out.bytes) > 0 {
-		if errno := s.out.sendSome(fd); errno == unix.EAGAIN {
+		switch errno := s.out.sendSome(fd); errno {
+		case 0:
+		case unix.EAGAIN:
 			return false
-		} else if errno != 0 {
-			_ = unix.Shutdown(int(fd), unix.SHUT_RDWR)
-			s.out.drop()
+		case unix.EPIPE, unix.ECONNRESET:
+			s.abort(errPeerLeft)
+		default:
+			s.abort(os.NewSyscallError("sending to the peer", errno))
 		}
 	}
 	return true
+}
+
+// abort gives up on the backlog. That may tear a message, so nothing can be sent afterwards.
+// Receive returns the first cause, after what the peer has sent so far. The caller holds sending.
+func (s *session) abort(cause error) {
+	s.sendErr.CompareAndSwap(nil, &cause)
+	_ = s.raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
+	s.out.drop()
 }
 
 func (s *session) flushLater() {
@@ -134,7 +144,8 @@ func (s *session) flushLater() {
 }
 
 // sendChunk sends a message with the memory's file, which it closes then. A burst of dials fills
-// the socket just when it needs a chunk, so the two wait in the backlog if they must.
+// the socket just when it needs a chunk, so the two wait in the backlog if they must. They
+// wait only then, since an error in sending the backlog ends the session, and one here only a link.
 func (s *session) sendChunk(m wire.Message, memory *memfd.Memory) error {
 	s.sending.Lock()
 	defer s.sending.Unlock()

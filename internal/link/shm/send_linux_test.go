@@ -1,10 +1,13 @@
 package shm
 
 import (
+	"fmt"
+	"math/rand/v2"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
@@ -68,4 +71,102 @@ func TestAChunkThatWaitsIsClosedWithItsSession(t *testing.T) {
 	s.sending.Lock()
 	defer s.sending.Unlock()
 	assert.Len(t, s.out.chunks, 1)
+}
+
+func TestASenderHearsOfRoomOnceItsReaderHasCaughtUp(t *testing.T) {
+	for _, buffer := range []int{4 << 10, 16 << 10, 32 << 10, 36 << 10, 64 << 10, 100 << 10, 208 << 10} {
+		t.Run(fmt.Sprint(buffer), func(t *testing.T) {
+			leak.Check(t)
+			ends, random := sessionPairWith(t, buffer), rand.New(rand.NewPCG(uint64(buffer), 0))
+			ping := wire.Message{Kind: wire.Ping}
+			var batch []byte
+			for range 380 {
+				batch = ping.Append(batch)
+			}
+			require.NoError(t, ends[server].raw.Control(func(fd uintptr) {
+				sent := 0
+				// put sends the rest of a torn message as the first of these.
+				put := func(messages int) unix.Errno {
+					n, errno := send(fd, batch[sent%wire.MessageSize:messages*wire.MessageSize])
+					if errno == 0 {
+						sent += n
+					}
+					return errno
+				}
+				for round := range 400 {
+					// The kernel counts a batch in full until its last byte is taken.
+					_ = put(1 + random.IntN(100))
+					for range random.IntN(7) {
+						_ = put(380)
+					}
+					errno := put(1)
+					for errno == 0 {
+						errno = put(1)
+					}
+					require.Equal(t, unix.EAGAIN, errno)
+					readAll(t, ends[client])
+					ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, 0)
+					require.NoError(t, err)
+					require.Equal(t, 1, ready, "round %d", round)
+				}
+			}))
+		})
+	}
+}
+
+// readAll has a session read and drop all that it has been sent.
+func readAll(t *testing.T, s *session) {
+	s.reading.Lock()
+	defer s.reading.Unlock()
+	for more := true; more; s.inbox = s.inbox[:0] {
+		require.NoError(t, s.raw.Control(func(fd uintptr) { more = s.drain(fd) }))
+	}
+	require.NoError(t, s.err)
+}
+
+// receiveUntilError requires messages to be numbered from zero, and returns their number.
+func receiveUntilError(t *testing.T, s *session) (n wire.CallID, err error) {
+	for ; ; n++ {
+		m, err := s.Receive(t.Context())
+		if err != nil {
+			return n, err
+		}
+		require.Equal(t, n, m.Call)
+	}
+}
+
+func TestAChunkThatCannotBeSentEndsTheSessionWithTheCause(t *testing.T) {
+	leak.Check(t)
+	ends := sessionPair(t)
+	s := ends[server]
+	before := fill(s, 0)
+	offer(t, s, link.Spec{Size: 4 << 10})
+	s.sending.Lock()
+	s.out.chunks[0].memory.CloseFile() // sendmsg then fails, as it does with too many descriptors in flight
+	s.sending.Unlock()
+	fill(s, before)
+
+	n, err := receiveUntilError(t, ends[client])
+	require.ErrorIs(t, err, errPeerLeft)
+	assert.LessOrEqual(t, n, before, "nothing follows the lost chunk")
+	_, err = s.Receive(t.Context())
+	require.ErrorIs(t, err, unix.EBADF)
+}
+
+func TestNothingFollowsABacklogThatWasDropped(t *testing.T) {
+	leak.Check(t)
+	ends := sessionPair(t)
+	s := ends[server]
+	next := fill(s, 0)
+	for range baseBacklog/wire.MessageSize + 1 {
+		s.Send(wire.Message{Kind: wire.Ping, Call: next})
+		next++
+	}
+	s.Send(wire.Message{Kind: wire.Ping, Call: next})
+
+	n, err := receiveUntilError(t, ends[client])
+	require.ErrorIs(t, err, errPeerLeft)
+	assert.Less(t, n, next)
+	_, err = s.Receive(t.Context())
+	require.ErrorIs(t, err, link.ErrBacklog)
 }

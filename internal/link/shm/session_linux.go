@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -50,12 +51,13 @@ type session struct {
 	sending  sync.Mutex
 	out      backlog
 	flushing bool
-	flushNow func(fd uintptr) // made once, since a doorbell must not allocate
+	flushNow func(fd uintptr)      // made once, since a doorbell must not allocate
+	sendErr  atomic.Pointer[error] // for which this side has shut the socket down
 
 	reading  sync.Mutex
 	in       [32 * wire.MessageSize]byte
 	have     int
-	peeked   int // bytes that are still in the socket
+	peeked   peeked
 	inbox    []wire.Message
 	err      error
 	files    map[wire.LinkID]*files
@@ -80,7 +82,7 @@ func newSession(c socket, r role, identity []byte, rings *budget.Budget) *link.S
 		if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
 			s.peer = *peer
 		}
-		s.err = os.NewSyscallError("setsockopt SO_PEEK_OFF", unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_PEEK_OFF, 0))
+		s.err = s.peeked.init(int(fd))
 	})
 	s.readSome = func(fd uintptr) bool {
 		s.reading.Lock()
@@ -142,18 +144,16 @@ func (s *session) drain(fd uintptr) (more bool) {
 	return true
 }
 
-// maxPeeked is how much is read before any is taken out of the socket. Taking a message
-// out wakes the sender's poller thread and draws it to this core, which cost HTTP 15%
-// when it was done for each doorbell.
-const maxPeeked = 24 * wire.MessageSize
-
 func (s *session) readOnce(fd uintptr) (more bool) {
 	n, file, errno := peek(fd, s.in[s.have:])
 	switch {
 	case errno == unix.EAGAIN:
+		s.peeked.caughtUp(fd, s.in[s.have:])
 		return false
 	case errno != 0 || n == 0:
-		s.err = errPeerLeft
+		if s.err = errPeerLeft; s.sendErr.Load() != nil {
+			s.err = *s.sendErr.Load()
+		}
 		return false
 	}
 	rest, hasFile := s.in[:s.have+n], file != noFile
@@ -171,16 +171,8 @@ func (s *session) readOnce(fd uintptr) (more bool) {
 	if s.have = copy(s.in[:], rest); file != noFile {
 		_ = unix.Close(file)
 	}
-	if s.peeked += n; hasFile || s.peeked >= maxPeeked {
-		s.discardPeeked(fd)
-	}
+	s.peeked.add(fd, n, hasFile, s.in[s.have:])
 	return true
-}
-
-func (s *session) discardPeeked(fd uintptr) {
-	for n := 1; n > 0 && s.peeked > 0; s.peeked -= n {
-		n = discard(fd, s.in[s.have:][:min(s.peeked, len(s.in)-s.have)])
-	}
 }
 
 const noFile = -1
@@ -210,7 +202,7 @@ func (s *session) JoinLink(_ context.Context, spec link.Spec, token wire.Token, 
 func (s *session) Close() {
 	s.close.Do(func() {
 		s.reading.Lock()
-		_ = s.raw.Control(s.discardPeeked) // or the peer would see a reset
+		_ = s.raw.Control(func(fd uintptr) { s.peeked.discard(fd, s.in[s.have:]) }) // or the peer would see a reset
 		s.reading.Unlock()
 		_ = s.socket.Close()
 		s.fail(net.ErrClosed)
