@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/go-rdma/rdma/internal/link"
+	"github.com/go-rdma/rdma/internal/transport"
 	"github.com/go-rdma/rdma/ringbuf"
 )
 
@@ -20,6 +21,8 @@ const (
 // pages is what a writer knows of its ring's memory. Its turn guards it.
 type pages struct {
 	nextLook ringbuf.Pos
+	missed   bool        // the last look has found bytes in the ring
+	read     uint64      // how much the stream had read from rings by then
 	touched  int         // how far into the ring it has written since the last trim
 	lately   int         // and since the timer was set, as of the last rewind
 	seen     ringbuf.Pos // the position when the timer was set
@@ -29,14 +32,25 @@ type pages struct {
 
 // rewindIfEmpty is called before a write is begun.
 func (s *stream) rewindIfEmpty() {
-	w := &s.wr
-	if w.lease == nil || w.ring.Written() < w.pages.nextLook || w.link.origin == nil {
+	w, p := &s.wr, &s.wr.pages
+	if w.lease == nil || w.link.origin == nil || w.ring.Written() < p.nextLook && (!p.missed || !s.peerSeemsDone()) {
 		return
 	}
-	if w.pages.nextLook = w.ring.Written() + rewindEvery; s.refreshCredit() && w.ring.IsEmpty() {
+	if s.refreshCredit() && w.ring.IsEmpty() {
 		s.rewind()
+	} else {
+		p.nextLook, p.missed, p.read = w.ring.Written()+rewindEvery, true, s.readFromRings()
 	}
 }
+
+// peerSeemsDone reports whether the peer has answered since the last look, or sleeps. Looks by
+// distance alone would fall on the same part of each message that is written in parts, and so
+// never find the ring empty.
+func (s *stream) peerSeemsDone() bool {
+	return s.readFromRings() != s.wr.pages.read || s.wr.lease.ReaderSleeps()
+}
+
+func (s *stream) readFromRings() uint64 { return s.rd.counts[transport.SharedMemory].Load() }
 
 // rewind tells the reader of the new origin before any byte that depends on it.
 func (s *stream) rewind() {
@@ -45,7 +59,7 @@ func (s *stream) rewind() {
 	p.touched = max(p.touched, p.lately)
 	w.ring.Rewind()
 	w.link.origin.Store(uint64(w.ring.Written()))
-	p.nextLook = w.ring.Written() + rewindEvery
+	p.nextLook, p.missed = w.ring.Written()+rewindEvery, false
 }
 
 // passWindowsEnd makes room, unless the reader must first empty the ring.

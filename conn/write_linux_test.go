@@ -1,11 +1,16 @@
 package conn_test
 
 import (
+	"bytes"
 	"errors"
+	"fmt"
+	"io"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/go-rdma/rdma/internal/link"
 	"github.com/go-rdma/rdma/internal/testkit/leak"
@@ -50,5 +55,43 @@ func TestSmallMessagesStayInTheFirstPage(t *testing.T) {
 		_, err := a.Write(p.Bytes())
 		require.NoError(t, errors.Join(err, p.Verify(b)))
 		require.LessOrEqual(t, a.Reach(), 4096)
+	}
+}
+
+func TestMessagesInPartsStayAtTheRingsStart(t *testing.T) {
+	for _, parts := range [][]int{{4096, 100}, {4000, 100}, {100, 5000, 100}, {1500, 100}, {3000, 72}, {32 << 10, 10, 10, 10, 10}} {
+		for _, answered := range []bool{true, false} {
+			t.Run(fmt.Sprint(parts, answered), func(t *testing.T) {
+				leak.Check(t)
+				a, b := pair(t, testnet.New(testnet.SharedMemory(t).Host, testnet.Config(rdmanet.SharedMemory)))
+				size := 0
+				for _, n := range parts {
+					size += n
+				}
+				for seed := range uint64(20) {
+					message, first := testnet.Payload{Seed: seed, Size: size}, make([]byte, 1)
+					var reader errgroup.Group
+					if !answered {
+						reader.Go(func() error { _, err := b.Read(first); return err })
+						require.Eventually(t, a.Lease().ReaderSleeps, testnet.Patience, 100*time.Microsecond)
+					}
+					rest := message.Bytes()
+					for _, n := range parts {
+						_, err := a.Write(rest[:n])
+						require.NoError(t, err)
+						rest = rest[n:]
+					}
+					require.LessOrEqual(t, a.Reach(), 2*size+4096)
+
+					require.NoError(t, reader.Wait())
+					if answered {
+						answer := testnet.Payload{Seed: seed, Size: 1}
+						require.NoError(t, errors.Join(message.Verify(b), answer.Send(b), answer.Verify(a)))
+					} else {
+						require.NoError(t, message.Verify(io.MultiReader(bytes.NewReader(first), b)))
+					}
+				}
+			})
+		}
 	}
 }

@@ -140,6 +140,8 @@ func (d *driver) Sleep(c link.Counter, until ringbuf.Pos, w *link.Waker) {
 	}
 }
 
+func (d *driver) ReaderSleeps() bool { return d.mine[link.Arrived].want.Load() != 0 }
+
 func (d *driver) Stop() {
 	d.stop.Do(func() {
 		d.mine[link.Arrived].position.Or(stopped)
