@@ -315,6 +315,7 @@ func (s *stream) awaitLoneMarker() {
 // letGo closes the socket and releases the links.
 func (s *stream) letGo() {
 	w := &s.wr
+	s.member.BeginClose()
 	var framed bool
 	s.Apply(func(p *path.Stream) { framed = p.Writer.State() >= path.Framed })
 	if framed && !w.unsafe && s.programsLinger() != 0 {

@@ -74,6 +74,8 @@ const (
 	ReasonBusy = ReasonCode(reason.Busy)
 	// A socket option rules out a faster transport.
 	ReasonSocketOption = ReasonCode(reason.SocketOption)
+	// One side closed the connection during set-up.
+	ReasonClosed = ReasonCode(reason.Closed)
 	// Set-up failed in some other way.
 	ReasonSetupFailed = ReasonCode(reason.SetupFailed)
 	// The connection moved to TCP because its path failed.

@@ -2,6 +2,7 @@ package setup
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -238,6 +239,38 @@ func TestCallsThatCrossEndInOneLink(t *testing.T) {
 		requireExchange(t, dialed, accepted)
 		assert.EqualValues(t, 1, r.server.links.Load())
 	})
+}
+
+// The server is so late to read the call of the dial that the stream has become busy, and it has called too.
+func TestALateDialsCallGivesWayToTheAcceptors(t *testing.T) {
+	r := shmRig(t)
+	r.asAProgram()
+	eventsOf := record(t)
+	answered, answer := context.WithCancel(t.Context())
+	handled, handle := context.WithCancel(t.Context())
+	r.client.send = func(m *wire.Message) bool { return m.Kind != wire.Hint }
+	r.server.receive = func(m wire.Message) {
+		if m.Kind == wire.Call {
+			<-answered.Done()
+		} else if m.Kind == wire.Answer {
+			answer()
+			<-handled.Done()
+		}
+	}
+	r.server.handled = func(m wire.Message) {
+		if m.Kind == wire.Call {
+			handle()
+		}
+	}
+	r.listen()
+	dialed, accepted := r.dial(r.address()), r.accept()
+	for handled.Err() == nil {
+		chat(t, dialed, accepted, 30)
+	}
+	r.requireCarried(dialed, accepted)
+	r.requireCarried(accepted, dialed)
+	assert.Equal(t, []string{"opened shm"}, eventsOf(dialed))
+	assert.Equal(t, []string{"opened tcp", "upgraded shm"}, eventsOf(accepted))
 }
 
 func TestStreamsThatTheAcceptorCallsForShareOneSession(t *testing.T) {

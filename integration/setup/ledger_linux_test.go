@@ -7,13 +7,17 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
+	"github.com/go-rdma/rdma/internal/sock"
 	"github.com/go-rdma/rdma/internal/testkit/testnet"
+	"github.com/go-rdma/rdma/internal/wire"
 	"github.com/go-rdma/rdma/rdmanet"
 )
 
@@ -130,4 +134,52 @@ func TestPeerThatExitsIsLetGoOfAndIsNoMove(t *testing.T) {
 			assert.Equal(t, []string{"opened shm", "closed shm"}, eventsOf(c))
 		})
 	}
+}
+
+func TestCloseDuringSetUpIsNoFailureAndNoMove(t *testing.T) {
+	r := shmRig(t)
+	eventsOf, accepts, declined := record(t), make(chan net.Conn, 1), make(chan struct{})
+	// The kernel names no owner for a socket that has been closed.
+	r.client.verify = func() error {
+		accepted := <-accepts
+		defer func() { accepts <- accepted }()
+		assert.NoError(t, accepted.(rdmanet.Conn).CloseWrite())
+		return sock.ErrNoOwner
+	}
+	r.server.handled = func(m wire.Message) {
+		if m.Kind == wire.Decline {
+			close(declined)
+		}
+	}
+	r.asAProgram()
+	r.listen()
+	dialed, accepted := r.dial(r.address()), r.accept()
+	accepts <- accepted
+	<-declined
+	assert.Equal(t, rdmanet.ReasonClosed, rdmanet.Inspect(dialed).Code)
+	require.NoError(t, accepted.Close())
+	assert.Equal(t, []string{"opened shm", "closed shm"}, eventsOf(accepted))
+}
+
+// The client stands still between its FIN and the release of its link, until the server has given up on that.
+func TestSlowCloseIsNoMove(t *testing.T) {
+	r := shmRig(t)
+	r.server.settings.StallTimeout = 100 * time.Millisecond
+	eventsOf, inControl, dropped := record(t), make(chan struct{}), make(chan struct{})
+	r.client.handled = func(m wire.Message) {
+		if m.Kind == wire.Drop {
+			close(dropped)
+		}
+	}
+	r.listen()
+	dialed, accepted := r.dial(r.address()), r.accept()
+	r.requireCarried(dialed, accepted)
+	raw, err := dialed.(syscall.Conn).SyscallConn()
+	require.NoError(t, err)
+	var calls errgroup.Group
+	calls.Go(func() error { _, err := io.ReadAll(accepted); return err })
+	calls.Go(func() error { return raw.Control(func(uintptr) { close(inControl); <-dropped }) }) // which Close waits for
+	<-inControl
+	require.NoError(t, errors.Join(dialed.Close(), calls.Wait()))
+	assert.Equal(t, []string{"opened shm", "closed shm"}, eventsOf(dialed))
 }

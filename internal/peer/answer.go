@@ -528,6 +528,8 @@ func (m *Member) mayAnswer(p *Peer, call wire.Message) *reason.Error {
 		return errTaken
 	case !busy && (m.answers > 0 || m.dialed), busy && call.Flags&wire.InDial != 0:
 		return errTaken
+	case !busy && m.bound && m.calls: // the dialer gives this call up for the one that is on its way
+		return errNotSeen
 	case busy && m.answers >= maxAnswers:
 		if why := m.entry.Why(); why != nil && lasts(why.Code) { // why the last of them came to nothing
 			return why

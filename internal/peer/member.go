@@ -73,6 +73,7 @@ type Member struct {
 	settings  *settings.Settings
 	dialed    bool
 	needs     atomic.Uint32
+	closing   atomic.Bool // from just before the socket is closed
 	closed    bool
 	pinned    *reason.Error // keeps it bare for good
 
@@ -296,7 +297,7 @@ func (m *Member) refuse(why *reason.Error) {
 	m.lose(why, 0, true)
 }
 
-var errPeerClosed = reason.New(reason.SetupFailed, "the peer closed the connection during set-up")
+var errPeerClosed = reason.New(reason.Closed, "the peer closed the connection during set-up")
 
 // onDecline takes the peer's refusal. One without a code says that it has closed.
 func (m *Member) onDecline(code reason.Code) {
@@ -325,13 +326,17 @@ func (m *Member) peerIsGone() {
 // lose records that the stream is without a link. Unless that is certain to be a move,
 // it may only be that the peer has exited.
 func (m *Member) lose(why *reason.Error, stalled time.Duration, certain bool) {
+	if why.Code == reason.Closed {
+		m.peerIsGone()
+		return
+	}
 	m.unbind()
 	m.tell(why)
 	if m.starved = m.verified && m.calls && isShortage(why.Code); m.starved {
 		m.noticed.Store(false)
 	}
 	switch {
-	case m.closed:
+	case m.closing.Load():
 	case m.on != transport.TCP && !certain:
 		m.startDoubt(why)
 	case m.on != transport.TCP || !m.decided:
@@ -474,7 +479,11 @@ func (m *Member) hungUp() bool { return m.isHangUp(sock.InputOf(m.tcp)) }
 
 func (m *Member) isHangUp(in sock.Input) bool { return in.Reset || in.FIN && !m.halfClosed }
 
-var errClosedEarly = reason.New(reason.SetupFailed, "the connection was closed during set-up")
+var errClosedEarly = reason.New(reason.Closed, "the connection was closed during set-up")
+
+// BeginClose comes before the stream closes its socket. The peer may answer that by dropping
+// the link before Close has been called, which is no move.
+func (m *Member) BeginClose() { m.closing.Store(true) }
 
 // Close records that the stream has closed its socket.
 func (m *Member) Close() {

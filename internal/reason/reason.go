@@ -46,6 +46,7 @@ const (
 	Version      Code = "version"
 	Busy         Code = "busy"
 	SocketOption Code = "socket-option"
+	Closed       Code = "closed"
 	SetupFailed  Code = "setup-failed"
 	PathFailed   Code = "path-failed"
 	Drained      Code = "drained"
@@ -85,6 +86,7 @@ var remedies = map[Code]string{
 	Version:      "upgrade the side that runs the older rdmanet",
 	Busy:         "dial less at once, accept sooner, or raise the limit that is named (for open files, `ulimit -n`)",
 	SocketOption: "leave the option out to get a faster transport",
+	Closed:       "nothing is needed: the connection ended before it had a use for a faster transport",
 	SetupFailed:  "if it persists between hosts, test the path with `rping` and compare the MTU of both hosts and the switches",
 	PathFailed:   "check the fabric; connections return to it once it works",
 	Drained:      "on the side that is drained, run `rdmanet resume PID` or call rdmanet.Resume",

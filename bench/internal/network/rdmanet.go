@@ -118,8 +118,8 @@ func (l strictListener) Accept() (net.Conn, error) {
 		return nil, err
 	}
 	// An HTTP client closes its spare connections, perhaps in the middle of their set-up. The
-	// dialer notices any other failure of that.
-	if info := rdmanet.Inspect(c); info.Code != rdmanet.ReasonSetupFailed {
+	// dialer notices any other failure of that. The library of -release may lack ReasonClosed.
+	if info := rdmanet.Inspect(c); info.Code != "closed" && info.Code != rdmanet.ReasonSetupFailed {
 		if err := Require(info, l.want); err != nil {
 			l.fail(err)
 		}
