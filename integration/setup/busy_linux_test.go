@@ -250,11 +250,13 @@ func TestALateDialsCallGivesWayToTheAcceptors(t *testing.T) {
 	handled, handle := context.WithCancel(t.Context())
 	r.client.send = func(m *wire.Message) bool { return m.Kind != wire.Hint }
 	r.server.receive = func(m wire.Message) {
-		if m.Kind == wire.Call {
+		switch m.Kind {
+		case wire.Call:
 			<-answered.Done()
-		} else if m.Kind == wire.Answer {
+		case wire.Answer:
 			answer()
 			<-handled.Done()
+		default:
 		}
 	}
 	r.server.handled = func(m wire.Message) {
