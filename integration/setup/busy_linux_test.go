@@ -275,6 +275,57 @@ func TestALateDialsCallGivesWayToTheAcceptors(t *testing.T) {
 	assert.Equal(t, []string{"opened tcp", "upgraded shm"}, eventsOf(accepted))
 }
 
+// The dialer's first calls name a connection that the server does not have. Its next crosses the acceptor's.
+func TestOnlyOneEndGivesWayAfterCallsInVain(t *testing.T) {
+	r := shmRig(t)
+	r.inBackground()
+	type end struct {
+		called, handled context.Context
+		call, handle    func()
+	}
+	var client, server end
+	var answers atomic.Int32
+	var realCall atomic.Uint32
+	for s, e := range map[*side]*end{r.client: &client, r.server: &server} {
+		e.called, e.call = context.WithCancel(t.Context())
+		e.handled, e.handle = context.WithCancel(t.Context())
+		s.send = func(m *wire.Message) bool {
+			switch {
+			case m.Kind == wire.Answer:
+				answers.Add(1)
+			case m.Kind != wire.Call:
+			case e == &server:
+				e.call()
+			case server.called.Err() == nil:
+				m.Ends = r.nowhere(1)
+			default:
+				realCall.Store(uint32(m.Call))
+				e.call()
+			}
+			return true
+		}
+		s.receive = func(m wire.Message) {
+			if m.Kind == wire.Call && e == &client {
+				<-e.called.Done()
+			} else if m.Kind == wire.Answer {
+				<-e.handled.Done()
+			}
+		}
+		s.handled = func(m wire.Message) {
+			if m.Kind == wire.Call && (e == &client || uint32(m.Call) == realCall.Load()) {
+				e.handle()
+			}
+		}
+	}
+	r.listen()
+	dialed, accepted := r.dial(r.address()), r.accept()
+	for client.handled.Err() == nil || server.handled.Err() == nil {
+		chat(t, dialed, accepted, 30)
+	}
+	r.requireCarried(dialed, accepted)
+	assert.EqualValues(t, 1, answers.Load())
+}
+
 func TestStreamsThatTheAcceptorCallsForShareOneSession(t *testing.T) {
 	onBothFabrics(t, func(t *testing.T, r *rig) {
 		r.inBackground()

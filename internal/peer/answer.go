@@ -528,14 +528,14 @@ func (m *Member) mayAnswer(p *Peer, call wire.Message) *reason.Error {
 		return errTaken
 	case !busy && (m.answers > 0 || m.dialed), busy && call.Flags&wire.InDial != 0:
 		return errTaken
-	case !busy && m.bound && m.calls: // the dialer gives this call up for the one that is on its way
+	case call.Flags&wire.GivesWay != 0 && m.bound && m.calls: // to the call that is on its way
 		return errNotSeen
 	case busy && m.answers >= maxAnswers:
 		if why := m.entry.Why(); why != nil && lasts(why.Code) { // why the last of them came to nothing
 			return why
 		}
 		return errTaken
-	case m.dialed && m.bound && m.busy && !m.callsInVain(), !m.isBare():
+	case m.dialed && m.bound && !m.givesWay, !m.isBare():
 		if p.caller != nil { // it has followed any invitation, and needs another for its next call
 			m.invited = false
 		}
@@ -544,13 +544,6 @@ func (m *Member) mayAnswer(p *Peer, call wire.Message) *reason.Error {
 		return errCrossed
 	}
 	return nil
-}
-
-// callsInVain reports whether the dialer's last call on this host found a process that is stopped,
-// or does not have the connection. Such calls take up most of its time, so they give way.
-func (m *Member) callsInVain() bool {
-	why := m.entry.Why()
-	return m.peer.transport.Kind() == transport.SharedMemory && why != nil && (why == errSilentDoor || why.Code == reason.NotSeen)
 }
 
 func (m *Member) answerCall(call wire.Message) {

@@ -21,7 +21,7 @@ import (
 // The dialer calls the door of the address that it has dialed. That fails if another
 // process has the door, or the address is a virtual one. So it also opens a door at its
 // own address, which the acceptor calls. Where the two calls cross, the dialer's wins.
-// But the call of its Dial gives way, since that may wait for good at another process's door.
+// But one that may be waiting at another process's door gives way, and says so.
 
 const (
 	// firstTry is the pause after the first try, which doubles up to twice Timing.Retry.

@@ -366,6 +366,9 @@ func (m *Member) callPeer(p *Peer, call wire.CallID, flags wire.Flags, refusal e
 	if message.Ring = ring; exact {
 		message.Flags |= wire.ExactRing
 	}
+	if m.dialed && !m.verified && (flags&wire.Busy == 0 || m.callsInVain(p)) {
+		message.Flags |= wire.GivesWay
+	}
 	if why := m.whyNoCall(p, flags, refusal); why != nil {
 		message.Code = why.Code
 		p.send(message)
@@ -384,6 +387,13 @@ func (m *Member) callPeer(p *Peer, call wire.CallID, flags wire.Flags, refusal e
 	}
 	m.decideSoon()
 	p.send(message)
+}
+
+// callsInVain reports whether the dialer's last call on this host found a process that is stopped,
+// or does not have the connection. Such calls take up most of its time, so they give way.
+func (m *Member) callsInVain(p *Peer) bool {
+	why := m.entry.Why()
+	return p.transport.Kind() == transport.SharedMemory && why != nil && (why == errSilentDoor || why.Code == reason.NotSeen)
 }
 
 var errTwin = reason.New(reason.NotSeen, "the door leads to another connection with the same addresses")

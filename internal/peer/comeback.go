@@ -493,6 +493,7 @@ func (r *rail) conclude(c recall, why *reason.Error) *reason.Error {
 		if c.lease != nil && m.lease != nil && m.lease != c.lease {
 			r.unfitFor = 0
 		}
+	case why.Code == reason.Closed:
 	case c.lease != nil && c.lease != m.lease && why.Code == reason.SetupFailed && !m.closed:
 		r.markUnfit()
 		return why

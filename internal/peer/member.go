@@ -94,6 +94,7 @@ type presentCall struct {
 	call     wire.CallID
 	calls    bool // this side has made it, and is the session's client
 	busy     bool // it was made because the stream is
+	givesWay bool // to the acceptor's
 	bound    bool
 	way      route.Path // of the session, which it outlasts
 	answered bool
@@ -262,7 +263,7 @@ func (m *Member) send(message wire.Message) {
 func (m *Member) bind(p *Peer, call wire.Message) {
 	m.leave()
 	m.peer, m.call, m.bound, m.answered = p, call.Call, true, false
-	m.calls, m.busy = !p.isServer(), call.Flags&wire.Busy != 0
+	m.calls, m.busy, m.givesWay = !p.isServer(), call.Flags&wire.Busy != 0, call.Flags&wire.GivesWay != 0
 	m.way = p.session.Path
 	p.members.put(call.Call, m)
 	p.use()
@@ -326,7 +327,7 @@ func (m *Member) peerIsGone() {
 // lose records that the stream is without a link. Unless that is certain to be a move,
 // it may only be that the peer has exited.
 func (m *Member) lose(why *reason.Error, stalled time.Duration, certain bool) {
-	if why.Code == reason.Closed {
+	if why.Code == reason.Closed && m.bound && m.lease == nil {
 		m.peerIsGone()
 		return
 	}

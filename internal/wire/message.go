@@ -114,6 +114,10 @@ const (
 	Busy
 	// ByAcceptor: the caller has accepted the connection.
 	ByAcceptor
+
+	// GivesWay: the dialer gives this call up if the acceptor's comes. No Call has OfReceived,
+	// so the two share a bit.
+	GivesWay = OfReceived
 )
 
 type (
