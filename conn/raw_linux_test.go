@@ -131,7 +131,8 @@ func TestWhatARawReadLeavesComesBeforeTheRing(t *testing.T) {
 	require.NoError(t, rawOf(t, b).Read(func(uintptr) bool { return true }))
 
 	got := make([]byte, 1)
-	require.Equal(t, 1, b.Poller().TryRead(got, 1), "with an empty ring")
+	// The last message of set-up may come only now, and TryRead does not wait for the chores that follow it.
+	require.Eventually(t, func() bool { return b.Poller().TryRead(got, 1) == 1 }, testnet.Patience, time.Millisecond, "with an empty ring")
 	assert.Equal(t, "a", string(got))
 	_, err = a.Write([]byte("d"))
 	require.NoError(t, err)
