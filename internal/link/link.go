@@ -69,8 +69,8 @@ type SharedMemory interface {
 	// Resize sets how much of the start of Out may be used, at least FirstWindow, and reports
 	// whether the budget allows that. Less is for after Trim.
 	Resize(window int) bool
-	// ReaderSleeps reports whether the peer has been waiting for bytes of Out. That costs the
-	// writer no cache miss, as a look at the credit does.
+	// ReaderSleeps reports whether the peer sleeps until Out has more bytes. It reads the cache
+	// line that Publish uses, and not the credit's.
 	ReaderSleeps() bool
 	// OpenFiles returns the link's way to pass memory.
 	OpenFiles() Files

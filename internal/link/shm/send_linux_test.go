@@ -124,15 +124,18 @@ func readAll(t *testing.T, s *session) {
 	require.NoError(t, s.err)
 }
 
-// receiveUntilError requires messages to be numbered from zero, and returns their number.
-func receiveUntilError(t *testing.T, s *session) (n wire.CallID, err error) {
-	for ; ; n++ {
-		m, err := s.Receive(t.Context())
-		if err != nil {
-			return n, err
-		}
+// requireAborted requires the client to get messages that are numbered from zero and then the session's
+// end, and the server the cause. It returns the number of messages.
+func requireAborted(t *testing.T, ends [2]*session, cause error) (n wire.CallID) {
+	m, err := ends[client].Receive(t.Context())
+	for ; err == nil; m, err = ends[client].Receive(t.Context()) {
 		require.Equal(t, n, m.Call)
+		n++
 	}
+	require.ErrorIs(t, err, errPeerLeft)
+	_, err = ends[server].Receive(t.Context())
+	require.ErrorIs(t, err, cause)
+	return n
 }
 
 func TestAChunkThatCannotBeSentEndsTheSessionWithTheCause(t *testing.T) {
@@ -146,11 +149,7 @@ func TestAChunkThatCannotBeSentEndsTheSessionWithTheCause(t *testing.T) {
 	s.sending.Unlock()
 	fill(s, before)
 
-	n, err := receiveUntilError(t, ends[client])
-	require.ErrorIs(t, err, errPeerLeft)
-	assert.LessOrEqual(t, n, before, "nothing follows the lost chunk")
-	_, err = s.Receive(t.Context())
-	require.ErrorIs(t, err, unix.EBADF)
+	assert.LessOrEqual(t, requireAborted(t, ends, unix.EBADF), before, "nothing follows the lost chunk")
 }
 
 func TestNothingFollowsABacklogThatWasDropped(t *testing.T) {
@@ -164,9 +163,5 @@ func TestNothingFollowsABacklogThatWasDropped(t *testing.T) {
 	}
 	s.Send(wire.Message{Kind: wire.Ping, Call: next})
 
-	n, err := receiveUntilError(t, ends[client])
-	require.ErrorIs(t, err, errPeerLeft)
-	assert.Less(t, n, next)
-	_, err = s.Receive(t.Context())
-	require.ErrorIs(t, err, link.ErrBacklog)
+	assert.Less(t, requireAborted(t, ends, link.ErrBacklog), next)
 }

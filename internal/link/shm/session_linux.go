@@ -151,8 +151,9 @@ func (s *session) readOnce(fd uintptr) (more bool) {
 		s.peeked.caughtUp(fd, s.in[s.have:])
 		return false
 	case errno != 0 || n == 0:
-		if s.err = errPeerLeft; s.sendErr.Load() != nil {
-			s.err = *s.sendErr.Load()
+		s.err = errPeerLeft
+		if cause := s.sendErr.Load(); cause != nil {
+			s.err = *cause
 		}
 		return false
 	}
